@@ -1,0 +1,1 @@
+"""Predictive control and robot arms."""

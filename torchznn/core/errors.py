@@ -1,0 +1,53 @@
+"""Everything that torchznn raises on purpose."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+
+class TorchZNNError(Exception):
+    """The base of every error that torchznn raises on purpose.
+
+    >>> issubclass(tz.InputError, tz.TorchZNNError) and issubclass(tz.SolverError, tz.TorchZNNError)
+    True
+    """
+
+
+class InputError(TorchZNNError, ValueError):
+    """An argument or a file that cannot work. The message says why, and what to do.
+
+    >>> tz.as_signal("sin(t")
+    Traceback (most recent call last):
+    torchznn.core.errors.InputError: ...
+    """
+
+
+class SolverError(TorchZNNError):
+    """A computation that could not be finished correctly.
+
+    `time` is where it stopped and `partial` is the result up to there; either may be None.
+
+    >>> error = tz.SolverError("The state is not finite", time=0.5)
+    >>> error.time, error.partial
+    (0.5, None)
+    """
+
+    def __init__(self, message: str, time: float | None = None, partial: Any = None) -> None:
+        super().__init__(message)
+        self.time = time
+        self.partial = partial
+
+
+class MissingExtraError(TorchZNNError, ImportError):
+    """A feature whose optional dependency is not installed."""
+
+
+def import_extra(module: str, extra: str, feature: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{feature} needs {module}, which comes with the '{extra}' extra: "
+            f'run pip install ".[{extra}]" in a clone of torchznn.'
+        ) from error

@@ -1,0 +1,94 @@
+"""What the integrator needs to know about a differential equation, and about the accuracy wanted."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: (σ, b) ↦ x with (σI − J) x = b, built in two stages so that one factorisation serves many b.
+ShiftedSolver = Callable[[complex], Callable[[Tensor], Tensor]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `solve` that say how to integrate."""
+
+    method: str
+    rtol: float
+    atol: float
+    step_size: float | None = None
+    max_steps: int = 100_000
+    max_step: float = math.inf
+    breakpoints: tuple[float, ...] = ()
+    progress: Callable[[float], None] | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """An accepted step, within which y = Σ coefficients[i]·xⁱ with x = (t − start) / (end − start)."""
+
+    start: float
+    end: float
+    y: Tensor
+    coefficients: Sequence[Tensor]
+
+
+class Flow:
+    """y' = rate(frame(t), y), for a state whose first `batch_dims` dimensions are independent members.
+
+    A frame is whatever depends on time alone; by default it is the time. The frames of all stages of a step
+    are asked for at once, so a subclass can evaluate and factorise its coefficients in one batch.
+    """
+
+    #: The longest next step. It is read before each step, so a subclass may change it on the way.
+    max_step = math.inf
+
+    def __init__(self, rate: Callable[[Any, Tensor], Tensor], batch_dims: int = 0) -> None:
+        self.rate = rate
+        self.batch_dims = batch_dims
+
+    def frames(self, t: Tensor) -> Sequence[Any]:
+        """One frame for each of the float64 times (S,)."""
+        return t.unbind()
+
+    def accept(self, step: Step) -> None:
+        """Called after each step of an adaptive method. It may raise `SolverError`."""
+
+    def linearize(self, frame: Any, y: Tensor) -> ShiftedSolver | None:
+        """Solves with an approximate Jacobian that has structure; None leaves it to a dense one."""
+        return None
+
+    def norm(self, x: Tensor) -> Tensor:
+        """The root mean square of the worst member, so that none is less accurate than it is alone."""
+        members = x.detach().reshape(math.prod(x.shape[: self.batch_dims]), -1)
+        return torch.linalg.vector_norm(members, dim=1).max() / math.sqrt(members.shape[1])
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch between breakpoints. Signals are read within [first, last], just inside any jump."""
+
+    start: float
+    stop: float
+    first: float
+    last: float
+
+
+def segments(start: float, stop: float, breakpoints: Iterable[float]) -> list[Segment]:
+    """Cut [start, stop] at the breakpoints. Those within rounding error of each other count as one."""
+    margin = 1e-14 * max(abs(start), abs(stop), stop - start)
+    edges, jumps = [start], set()
+    for time in sorted(breakpoints):
+        if abs(time - stop) <= 4 * margin:
+            jumps.add(stop)
+        elif start - 4 * margin <= time < stop:
+            if time > edges[-1] + 4 * margin:
+                edges.append(time)
+            jumps.add(edges[-1])
+    return [
+        Segment(a, b, a + margin * (a in jumps), b - margin * (b in jumps))
+        for a, b in zip(edges, [*edges[1:], stop], strict=True)
+    ]

@@ -1,0 +1,167 @@
+"""Users' functions of time, however they are written."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchznn.core.derivatives import difference_rate, exact_jets
+from torchznn.core.errors import InputError, TorchZNNError
+from torchznn.core.signals import Signal
+from torchznn.core.tensors import as_tensor, cast, own_dtype
+
+# The first of these at which a function has a value tells its shape.
+PROBE_TIMES = (0.0, 1.0, 0.37, 10.0, 100.0, 1e4, -1.0)
+_FACTORIES = {torch.eye, torch.ones, torch.zeros, torch.full, torch.linspace, torch.arange, torch.empty}
+
+
+class FullPrecision(TorchFunctionMode):
+    """Within it, tensors made from plain numbers are float64.
+
+    `torch.tensor([[math.sin(t)]])` would otherwise lose half the digits that its derivative needs.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        literal = func in (torch.tensor, torch.as_tensor) and args and own_dtype(args[0]) is None
+        if (literal or func in _FACTORIES) and kwargs.get("dtype") is None and own_dtype(result) == torch.float32:
+            wide = torch.complex128 if result.is_complex() else torch.float64
+            return func(*args, **{**kwargs, "dtype": wide})
+        return result
+
+
+class Function(Signal):
+    """A function of a 0-dim time tensor.
+
+    One that `torch.vmap` accepts is pure torch: it is evaluated for many times at once and differentiated
+    exactly. Any other (math, NumPy, `torch.tensor([...])`, `if t > 1`) hides t from autograd, and is
+    called time by time and differentiated by differences.
+    """
+
+    def __init__(
+        self, function: Callable[[Tensor], Any], name: str = "The signal", breakpoints: Iterable[float] = ()
+    ) -> None:
+        super().__init__((), breakpoints=breakpoints, name=name)
+        self.function = function
+        self._home = torch.device("cpu")
+        self._clock: Any = torch.float64
+        self._widen = False
+        time, sample = self._probe()
+        self.shape = tuple(sample.shape)
+        self.is_complex = sample.is_complex()
+        self._eps = torch.finfo(torch.float32 if self._clock == torch.float32 else sample.dtype).eps
+        self._home = sample.device
+        self._like = sample.real.new_empty(0)
+        # A float64 result may come from the time alone, so only a module insists on it.
+        self._adaptable = self._tensor() is None
+        self.vectorised = self._clock is not float
+        times = torch.tensor([time + 0.0137, time + 0.291], dtype=torch.float64, device=self._home)
+        self.vectorised = self.vectorised and self._works(lambda: self.values(times) is not None)
+        self.traceable = self.vectorised and self._works(lambda: self._derivative_is_exact(times))
+
+    def _probe(self) -> tuple[float, Tensor]:
+        """Find a time, and a form of it, that the function takes."""
+        failure: Exception | None = None
+        for time, self._clock in itertools.product(PROBE_TIMES, (torch.float64, torch.float32, float)):
+            try:
+                t = torch.tensor(time, dtype=torch.float64, device="cpu")
+                sample = self._call(t)
+            except Exception as error:
+                failure = failure or error
+                continue
+            if own_dtype(sample) == torch.float32 or self._clock == torch.float32:
+                clock, self._clock, self._widen = self._clock, torch.float64, True
+                if not self._works(lambda: own_dtype(self._call(t)) == torch.float64):  # noqa: B023
+                    self._clock, self._widen = clock, False
+            elif self._clock == torch.float64:
+                # A float32 literal inside a float64 result is rounded all the same.
+                self._widen = True
+                probe = t + 0.0137
+                self._widen = self._works(lambda: self._widening_matters(probe))  # noqa: B023
+            return time, self._call(t)
+        if isinstance(failure, TorchZNNError):
+            raise failure
+        raise InputError(f"{self.name} is a function that fails when called with a time: {failure!r}") from failure
+
+    def _widening_matters(self, t: Tensor) -> bool:
+        wide = self._call(t)
+        self._widen = False
+        return not torch.equal(wide.nan_to_num(), self._call(t).nan_to_num())
+
+    @staticmethod
+    def _works(attempt: Callable[[], bool]) -> bool:
+        try:
+            return attempt()
+        except Exception:
+            return False
+
+    def _derivative_is_exact(self, t: Tensor) -> bool:
+        """`detach`, `no_grad` and operations without a second derivative pass vmap; differences expose them."""
+        with torch.no_grad():
+            exact = exact_jets([self.values], t)[0][1]
+            rough = difference_rate(self.values, t, self._eps)
+            scale = rough.abs().max() + self.values(t).abs().max()
+            return not ((exact - rough).abs().max() > self._eps**0.4 * scale)
+
+    def _tensor(self) -> Tensor | None:
+        if not isinstance(self.function, nn.Module):
+            return None
+        tensors = itertools.chain(self.function.parameters(), self.function.buffers())
+        return next((tensor for tensor in tensors if own_dtype(tensor)), None)
+
+    def _call(self, t: Tensor) -> Tensor:
+        if self._clock is float:
+            time: Any = float(t)
+        elif (tensor := self._tensor()) is not None:
+            time = t.to(tensor.device, own_dtype(tensor))
+        else:
+            time = t.to(self._home, self._clock)
+        with FullPrecision() if self._widen else contextlib.nullcontext():
+            value = self.function(time)
+        if isinstance(value, Tensor) and own_dtype(value):
+            return value
+        return as_tensor(value, f"The value of {self.name}", finite=False)
+
+    def _call_checked(self, t: Tensor) -> Tensor:
+        try:
+            value = self._call(t)
+        except TorchZNNError:
+            raise
+        except (ValueError, ArithmeticError) as error:
+            raise InputError(f"{self.name} is a function that fails at t = {t:.6g}: {error!r}") from error
+        if value.shape != self.shape:
+            raise InputError(f"{self.name} has shape {self.shape} at first, but {tuple(value.shape)} at t = {t:.6g}.")
+        return value
+
+    def _call_or_nan(self, t: Tensor) -> Tensor:
+        try:
+            return self._call_checked(t)
+        except InputError:
+            return self._like.new_full(self.shape, torch.nan, device=self._home)
+
+    def values(self, t: Tensor) -> Tensor:
+        if self.vectorised:
+            values = torch.vmap(self._call)(t)
+        else:
+            values = torch.stack([self._call_checked(time) for time in t.detach().to(self._home).unbind()])
+        return values.to(t.device)
+
+    def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        if self.traceable:
+            return super().jet(t)
+
+        def nearby(times: Tensor) -> Tensor:
+            if self.vectorised:
+                return cast(self.values(times), torch.float64)
+            with np.errstate(all="ignore"):
+                values = torch.stack([self._call_or_nan(time) for time in times.to(self._home).unbind()])
+            return cast(values, torch.float64, t.device)
+
+        values = self.values(t)
+        return values, difference_rate(nearby, t.detach(), self._eps).to(values.dtype)

@@ -1,0 +1,51 @@
+"""Finding where a function of time jumps."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def fingerprint(values: Tensor) -> Tensor:
+    """One real number for each time of `values` (T, ...), which almost surely moves if any entry does."""
+    values = values.detach().resolve_conj()
+    flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(len(values), -1)
+    weights = torch.arange(flat.shape[1], dtype=flat.dtype, device=flat.device).mul_(2.399963).sin_().add_(1.5)
+    return flat @ weights
+
+
+def locate_jumps(function: Callable[[Tensor], Tensor], t: Tensor, trace: Tensor) -> list[float]:
+    """The jumps of a scalar function of time, given its values `trace` on a grid `t` that resolves the rest.
+
+    An interval is suspect when its slope stands out from its neighbours'. Suspects are bisected down
+    to rounding error, where only a true jump keeps its height.
+    """
+    times, values = t.cpu().numpy(), trace.cpu().numpy()
+    if len(times) < 8 or not np.isfinite(values).all():
+        return []
+    floor = 1e3 * np.finfo(values.dtype).eps * np.abs(values).max()
+    widths = np.diff(times)
+    slopes = np.diff(values) / widths
+    middles = times[:-1] + widths / 2
+    expected = np.empty_like(slopes)
+    expected[1:-1] = slopes[:-2] + (slopes[2:] - slopes[:-2]) * (middles[1:-1] - middles[:-2]) / (
+        middles[2:] - middles[:-2]
+    )
+    expected[0], expected[-1] = 2 * slopes[1] - slopes[2], 2 * slopes[-2] - slopes[-3]
+    excess = np.abs(slopes - expected)
+    suspects = np.flatnonzero((excess > 12 * np.median(excess)) & (excess * widths > floor))
+    low, high, slope = times[suspects], times[suspects + 1], expected[suspects]
+    left, right = values[suspects], values[suspects + 1]
+    height = np.abs(right - left - slope * (high - low))
+    for _ in range(64):
+        middle = (low + high) / 2
+        if not ((low < middle) & (middle < high)).any():
+            break
+        value = function(torch.from_numpy(middle).to(t.device)).cpu().numpy()
+        first = np.abs(value - left - slope * (middle - low)) > np.abs(right - value - slope * (high - middle))
+        low, left = np.where(first, low, middle), np.where(first, left, value)
+        high, right = np.where(first, middle, high), np.where(first, value, right)
+        alive = np.abs(right - left - slope * (high - low)) > np.maximum(height / 16, floor)
+        low, high, left, right, slope, height = (x[alive] for x in (low, high, left, right, slope, height))
+    return high.tolist()

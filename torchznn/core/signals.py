@@ -1,0 +1,149 @@
+"""Signals: values that depend on time, and know their own derivative."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchznn.core.derivatives import exact_jets
+from torchznn.core.errors import InputError
+from torchznn.core.tensors import as_tensor, cast, keep, own_dtype
+
+
+class Signal(nn.Module):
+    """A value s(t) of a fixed `shape`. Build one with `as_signal`, or subclass this and write `values`.
+
+    Calling it with a time gives `shape`, and with times (T,) gives (T, *shape). Times are float64
+    whatever the precision of the values.
+
+    >>> s = tz.as_signal(["t^2", 1])
+    >>> s(3.0), s.derivative(3.0)
+    (tensor([9., 1.], dtype=torch.float64), tensor([6., 0.], dtype=torch.float64))
+    """
+
+    constant = False
+    #: Whether autograd gives the derivative of `values`. If not, the subclass writes `jet`.
+    traceable = True
+    #: The times at which the signal is defined.
+    span = (-math.inf, math.inf)
+    #: The longest step that a solver can take without stepping over a feature.
+    max_step = math.inf
+    _like: Tensor
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        *,
+        is_complex: bool = False,
+        breakpoints: Iterable[float] = (),
+        name: str = "The signal",
+    ) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        self.is_complex = is_complex
+        self.name = name
+        self.declared = as_tensor(list(breakpoints), "breakpoints", torch.float64, real=True).flatten().tolist()
+        self._adaptable = dtype is None
+        # Follows `.to()`, so that signals without tensors of their own move too.
+        like = torch.empty(0, dtype=dtype or torch.float64, device=device or "cpu")
+        self.register_buffer("_like", like, persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The real precision of the values; None for numbers and formulas, which take that of their company."""
+        dtype = self._like.dtype.to_real()
+        return None if self._adaptable and dtype == torch.float64 else dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
+
+    def values(self, t: Tensor) -> Tensor:
+        """The values (T, *shape) at float64 times (T,) on the signal's device, unchecked."""
+        raise TypeError(f"{type(self).__name__} must define values(t).")
+
+    def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The values and their derivatives, as `values`."""
+        return exact_jets([self.values], t)[0]
+
+    def breakpoints(self, start: float, stop: float) -> list[float]:
+        """The times from `start` to `stop` at which the signal jumps."""
+        return [time for time in self.declared if start <= time <= stop]
+
+    def require_span(self, start: float, stop: float, slack: float = 1e-7) -> None:
+        """Refuse times outside the signal's span, give or take a share `slack` of its length."""
+        first, last = self.span
+        margin = slack * (last - first)
+        if start < first - margin or stop > last + margin:
+            asked = f"t = {start:.10g}" if start == stop else f"times from {start:.10g} to {stop:.10g}"
+            raise InputError(
+                f"{self.name} has samples from t = {first:.10g} to {last:.10g}, but {asked} lie outside "
+                "them. Ask for times inside the samples, or give more samples."
+            )
+
+    def require_finite(self, t: Tensor, values: Tensor) -> None:
+        """Refuse NaN and infinity among `values` (T, ...), naming the first time and entry."""
+        if not (good := values.isfinite()).all():
+            row, *entry = (~good).nonzero()[0].tolist()
+            where = f" in entry {tuple(entry)}" if entry else ""
+            raise InputError(
+                f"{self.name} is {values[row, *entry].item()}{where} at t = {t[row]:.6g}. "
+                "It must be finite at every time that is asked for."
+            )
+
+    def forward(self, t: Any) -> Tensor:
+        times = self._times(t)
+        return self._shaped(self.values(times.reshape(-1)), times)
+
+    def derivative(self, t: Any) -> Tensor:
+        """ds/dt, shaped like the values."""
+        times = self._times(t)
+        return self._shaped(self.jet(times.reshape(-1))[1], times)
+
+    def _times(self, t: Any) -> Tensor:
+        times = as_tensor(t, "t", torch.float64, self.device, finite=False, real=True)
+        # Inside a user's vmapped function the times cannot be read; `solve` has checked the span then.
+        if math.isfinite(self.span[1]) and times.numel() and not torch._C._functorch.is_batchedtensor(times):
+            self.require_span(float(times.detach().min()), float(times.detach().max()))
+        return times
+
+    def _shaped(self, values: Tensor, times: Tensor) -> Tensor:
+        return cast(values, self._like.dtype.to_real()).reshape((*times.shape, *self.shape))
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}"
+
+
+class Constant(Signal):
+    """A signal that does not change. `value` is its tensor."""
+
+    constant = True
+    traceable = False
+    value: Tensor
+
+    def __init__(self, value: Any, name: str = "The signal") -> None:
+        tensor = as_tensor(value, name)
+        super().__init__(tensor.shape, own_dtype(value), tensor.device, is_complex=tensor.is_complex(), name=name)
+        keep(self, "value", tensor)
+
+    def values(self, t: Tensor) -> Tensor:
+        return self.value.expand(len(t), *self.shape)
+
+    def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        return self.values(t), self.value.new_zeros(()).expand(len(t), *self.shape)
+
+
+def jets(signals: Sequence[Signal], t: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The values and derivatives of several signals, sharing one autograd pass."""
+    traced = [signal.values for signal in signals if signal.traceable]
+    shared = iter(exact_jets(traced, t) if traced else ())
+    return [next(shared) if signal.traceable else signal.jet(t) for signal in signals]
+
+
+def signals_of(module: nn.Module) -> list[Signal]:
+    """Every signal inside a module."""
+    return [child for child in module.modules() if isinstance(child, Signal)]

@@ -1,0 +1,1 @@
+"""Zeroing and gradient networks for time-varying problems."""
