@@ -1,0 +1,108 @@
+"""From a logger's time stamps to evenly spaced rows, with every gap kept as a gap."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from torchznn.core.errors import InputError
+
+# A step is a gap when it is nearer to two usual steps than to one.
+GAP = 1.5
+# Stamps this close to an even grid, as a share of the step, are on it.
+EVEN = 1e-3
+
+
+def runs(good: np.ndarray, breaks: np.ndarray | None = None) -> list[slice]:
+    """The stretches of good rows; `breaks[i]` also ends one after row i."""
+    joined = good[:-1] & good[1:] & (True if breaks is None else ~breaks)
+    starts = np.flatnonzero(good & ~np.append(False, joined))
+    stops = np.flatnonzero(good & ~np.append(joined, False)) + 1
+    return [slice(start, stop) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def _roundest(value: float, tolerance: float) -> float:
+    candidates = (float(f"{value:.{digits}e}") for digits in range(17))
+    return next(candidate for candidate in candidates if abs(candidate - value) <= tolerance)
+
+
+def _resolution(t: np.ndarray, step: float) -> float:
+    """The last decimal place that the stamps use, if it is finer than the step and coarse enough to matter."""
+    for place in 10.0 ** (np.ceil(np.log10(step)) - np.arange(1, 5)):
+        if np.abs(t / place - np.round(t / place)).max() < 1e-2:
+            return float(place)
+    return 0.0
+
+
+def _resample(t: np.ndarray, values: np.ndarray, inputs: int, dt: float) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.interpolate import PchipInterpolator
+
+    if len(t) == 1:
+        return t, values
+    elapsed = t - t[0]
+    edges = dt * np.arange(int(elapsed[-1] / dt + EVEN) + 2)
+    result = PchipInterpolator(elapsed, values)(edges[:-1].clip(max=elapsed[-1]))
+    # An input is held between samples, so a new row gets the mean of what was applied during its step.
+    knots = np.append(elapsed, edges[-1] + dt)
+    for i in range(inputs):
+        u = values[:, i]
+        area = np.append(0.0, np.cumsum((u - u[0]) * np.diff(knots)))
+        result[:, i] = (u[0] + np.diff(np.interp(edges, knots, area)) / dt).clip(u.min(), u.max())
+    return t[0] + edges[:-1], result
+
+
+def regular(
+    t: np.ndarray, values: np.ndarray, inputs: int, dt: float | None, place: Callable[[int], str]
+) -> tuple[np.ndarray, np.ndarray, float, list[str]]:
+    """The times, the rows, the step and the notes for `values`, whose first columns are the `inputs`.
+
+    Each gap becomes one row of NaN, so a pause of a week costs no memory. `place` names a row in messages.
+    """
+    stamped = np.flatnonzero(np.isfinite(t))
+    if len(stamped) < 2:
+        raise InputError(f"the time column has {len(stamped)} value(s), and a step needs two.")
+    steps = np.diff(t[stamped])
+    if (steps <= 0).any():
+        i = int((steps < 0).argmax() if (steps < 0).any() else (steps == 0).argmax())
+        where = f"at {place(stamped[i + 1])}, from {t[stamped[i]]:.12g} to {t[stamped[i + 1]]:.12g}"
+        if steps[i] < 0:
+            raise InputError(f"time runs backwards {where}. Sort the rows, or read each run with its own rows=.")
+        raise InputError(
+            f"time stands still {where}. Remove repeated rows; if the stamps are too coarse, give dt= and no time=."
+        )
+    median = np.quantile(steps, 0.5, method="lower")
+    usual = steps[steps < 2.5 * median].mean()
+    breaks = np.diff(t) > GAP * usual
+    stretches = runs(np.isfinite(t), breaks)
+    intervals = sum(part.stop - part.start - 1 for part in stretches)
+    step = sum(t[part.stop - 1] - t[part.start] for part in stretches) / intervals if intervals else usual
+    notes = []
+    if breaks.any():
+        first = int(breaks.argmax())
+        notes.append(
+            f"{breaks.sum()} gap(s) in time split the record; the first is before {place(first + 1)}, "
+            f"{t[first + 1] - t[first]:.6g} long where the step is {step:.6g}."
+        )
+    drift = max(np.ptp(t[part] - step * np.arange(part.stop - part.start)) for part in stretches)
+    # Stamps that were merely rounded stay within their last place of an even grid; resampling would add error.
+    even = drift <= max(EVEN * step, 1.01 * _resolution(t[stamped], step))
+    blur = (drift + 2 * np.spacing(np.abs(t[stamped]).max())) * len(stretches) / max(intervals, 1)
+    # A round step lets separate logs of one logger go into one fit.
+    found = _roundest(step, min(blur, 0.01 * step) + 1e-14 * step if even else 0.01 * step)
+    if dt is not None and dt < step / GAP:
+        raise InputError(
+            f"dt={dt:g} is finer than the time column's step of {step:.6g}. Use its unit, or leave dt out."
+        )
+    if dt is not None and abs(dt - step) > blur + 1e-6 * step:
+        even = False
+    dt = dt or found
+    if not even:
+        within = steps[steps <= GAP * usual]
+        notes.append(f"Time steps of {within.min():.6g} to {within.max():.6g} were resampled to dt = {dt:.10g}.")
+    times, rows = [], []
+    for part in runs(np.isfinite(t) & np.isfinite(values).all(1), breaks):
+        piece = (t[part], values[part]) if even else _resample(t[part], values[part], inputs, dt)
+        times += [piece[0], piece[0][-1:] + min(dt, step)]
+        rows += [piece[1], np.full((1, values.shape[1]), np.nan)]
+    if not rows:
+        raise InputError("no row has both a time and all its values.")
+    return np.concatenate(times[:-1]), np.concatenate(rows[:-1]), dt, notes
