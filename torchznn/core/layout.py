@@ -40,7 +40,7 @@ def is_text(cell: str) -> bool:
 
 def is_comment(line: str) -> bool:
     """Spreadsheets write errors as #N/A or #DIV/0!, and those are cells."""
-    return line.startswith(("#", "%", "//")) and not re.match(r"#(N/A|NV|[A-Z/0]+[!?])", line)
+    return line.startswith(("#", "%", "//", "```")) and not re.match(r"#(N/A|NV|[A-Z/0]+[!?])", line)
 
 
 def split(lines: Sequence[str], separator: str) -> dict[int, list[str]]:
@@ -63,8 +63,8 @@ def _separator(lines: Sequence[str]) -> str | None:
     for separator in SEPARATORS:
         rows = [row for line in lines for row in split([line], separator).values()]
         if 2 * sum(len(row) > 1 and any(map(is_value, row)) for row in rows) >= len(rows):
-            cells = (cell for row in rows for cell in row)
-            garbled[separator] = sum(is_text(cell) and not re.search(r"[^\W\deE]", cell) for cell in cells)
+            texts = [cell for row in rows for cell in row if is_text(cell)]
+            garbled[separator] = sum(";" in cell or not re.search(r"[^\W\deE]", cell) for cell in texts)
     return min(garbled, key=garbled.__getitem__, default=None)
 
 
@@ -104,14 +104,17 @@ def _locate(sample: Sequence[str], typical: Sequence[str], separator: str) -> La
     for end, row in split(uncommented, separator).items():
         values, texts = share(row, is_value), share(row, is_text)
         comment = is_comment(sample[end - 1])
-        if values > 0.5 and not texts and not comment:
+        if end == 1 and len(row) > 2 and row == ["", *map(str, range(len(row) - 1))]:
+            # pandas numbers unnamed columns, beside its row labels.
+            headers, start = [row], end
+        elif values > 0.5 and not texts and not comment:
             break
-        if texts and texts > values and not (comment and len(row) != width):
+        elif texts > values and not (comment and len(row) != width):
             # Rows of text that follow a full one give units or other names; what came before that is a title.
             follows = headers and len(headers[0]) >= width and start == end - 1
             headers, start = [*headers, row] if follows else [row], end
     cells = [cell for row in usual for cell in row if _NUMBER.fullmatch(cell)]
     commas = [cell for cell in cells if "," in cell]
-    certain = separator == ";" or not all(re.fullmatch(THOUSANDS, cell) for cell in commas)
-    decimal = "," if certain and len(commas) > sum("." in cell for cell in cells) else "."
+    continental = separator == ";" and not any("." in cell for cell in cells)
+    decimal = "," if any(continental or not re.fullmatch(THOUSANDS, cell) for cell in commas) else "."
     return Layout(separator, decimal, headers, start, width)

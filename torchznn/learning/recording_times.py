@@ -76,15 +76,23 @@ def regular(
     intervals = sum(part.stop - part.start - 1 for part in stretches)
     step = sum(t[part.stop - 1] - t[part.start] for part in stretches) / intervals if intervals else usual
     notes = []
+    if (
+        36_526 < t[stamped[0]] < 73_051
+        and step < 1e-3
+        and abs(step * 86_400 - round(step * 86_400)) < 1e-3 < step * 86_400
+    ):
+        notes.append(f"The times look like a spreadsheet's day numbers, so dt is in days: {step * 86_400:.4g} s.")
     if breaks.any():
         first = int(breaks.argmax())
         notes.append(
             f"{breaks.sum()} gap(s) in time split the record; the first is before {place(first + 1)}, "
             f"{t[first + 1] - t[first]:.6g} long where the step is {step:.6g}."
         )
-    drift = max(np.ptp(t[part] - step * np.arange(part.stop - part.start)) for part in stretches)
+    elapsed = np.concatenate([t[part] - t[part].mean() for part in stretches])
+    counts = np.concatenate([np.arange(part.start, part.stop) - (part.start + part.stop - 1) / 2 for part in stretches])
+    drift = np.ptp(elapsed - counts * (counts @ elapsed / (counts @ counts))) if intervals else 0.0
     # Stamps that were merely rounded stay within their last place of an even grid; resampling would add error.
-    even = drift <= max(EVEN * step, 1.01 * _resolution(t[stamped], step))
+    even = drift <= max(EVEN * step, 1.1 * _resolution(t[stamped], step))
     blur = (drift + 2 * np.spacing(np.abs(t[stamped]).max())) * len(stretches) / max(intervals, 1)
     # A round step lets separate logs of one logger go into one fit.
     found = _roundest(step, min(blur, 0.01 * step) + 1e-14 * step if even else 0.01 * step)
