@@ -1,0 +1,62 @@
+"""Fitting a model's normalisation and its linear term to the data, which is where training starts."""
+
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.learning.integrator import NeuralIntegrator
+from torchznn.learning.networks import with_one
+from torchznn.learning.objectives import Direct, Field
+from torchznn.learning.optimizers import gram
+from torchznn.learning.records import Records
+
+_SAMPLE_ROWS = 30_000
+_RIDGE = 1e-10
+_LARGEST_IMBALANCE = 10.0
+
+
+def balanced(errors: Tensor, spread: Tensor) -> Tensor:
+    """Typical errors to measure each output by. An output that is fitted exactly must not outweigh the others."""
+    shares = errors / spread
+    return shares.clamp_min(shares.max() / _LARGEST_IMBALANCE).clamp_min(1e-12) * spread
+
+
+def require_information(records: Records, history: int, needed: int) -> None:
+    """Raise if the data are too few, or if a channel never changes."""
+    if (rows := int(records.usable(history).sum())) < needed:
+        raise InputError(
+            f"There is too little data: {rows} usable samples, and this model needs at least {needed}. The first "
+            f"{history} rows of each of the {len(records.lengths)} gap-free pieces only start it. "
+            "Record more, or use fewer lags."
+        )
+    for role, values, names in (("output", records.y, records.output_names), ("input", records.u, records.input_names)):
+        for name, low, high in zip(names, values.amin(0), values.amax(0), strict=True):
+            if high - low <= 1e-13 * high.abs():
+                raise InputError(
+                    f"The {role} {name} is constant at {high:g}, so nothing can be learned about it. "
+                    "Leave it out, or record data in which it changes."
+                )
+
+
+@torch.no_grad()
+def calibrate(model: NeuralIntegrator, records: Records, field: Field | None = None) -> Tensor:
+    """Standardise the features, start the linear term at least squares and scale the body to what that leaves.
+
+    Returns the sample of standardised features that was used.
+    """
+    starts = records.starts(model.history, model.ahead, _SAMPLE_ROWS * model.ahead, torch.Generator().manual_seed(0))
+    y, u, targets, _ = Direct(model, records, starts[:0], model.ahead, field=field).examples(starts)
+    if len(y) <= model.features.size:
+        raise InputError(
+            f"Only {len(y)} samples can be trained on, for {model.features.size} features; the others lie on or beyond "
+            "the limits, or too near the end of their piece. Check the limits, or record more."
+        )
+    model.features.calibrate(y, u)
+    features, model.offset = model.features(y, u), targets[:, 0].mean(0)
+    x, centered = with_one(features[:, : model.network.skipped]), targets[:, 0] - model.offset
+    normal = gram(x)
+    normal.diagonal().add_(_RIDGE * len(x))
+    linear = torch.linalg.solve(normal, x.T @ centered)
+    model.scale = balanced((centered - x @ linear).std(0), records.y.std(0).repeat(model.ahead))
+    model.network.linear.copy_((linear / model.scale).T)
+    return features

@@ -1,0 +1,31 @@
+"""Averaging the increments of several fits in one wide network."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchznn.learning.integrator import NeuralIntegrator
+from torchznn.learning.networks import MLP
+from torchznn.learning.optimizers import assign
+
+
+@torch.no_grad()
+def merged(model: NeuralIntegrator, members: Sequence[Tensor]) -> NeuralIntegrator:
+    """A copy of the model whose network is the mean of the networks with these flat weights."""
+    result = copy.deepcopy(model)
+    network = result.network
+    if len(members) == 1:
+        assign(network.weights(), members[0])
+        return result
+    assert isinstance(network, MLP)
+    parts = []
+    for member in members:
+        assign(network.weights(), member)
+        parts.append([weight.clone() for weight in network.weights()])
+    linear, W, V = zip(*parts, strict=True)
+    network.linear.copy_(torch.stack(linear).mean(0))
+    network.layers = torch.nn.ParameterList([torch.cat(W), torch.cat(V, 1) / len(members)])
+    result.settings["hidden"] = [len(network.layers[0])]
+    return result

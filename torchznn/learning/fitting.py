@@ -1,0 +1,201 @@
+"""`tz.fit`: from data to a trained model."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchznn.core.errors import InputError, SolverError
+from torchznn.learning.calibration import require_information
+from torchznn.learning.discrete import ETUNI
+from torchznn.learning.integrator import NeuralIntegrator
+from torchznn.learning.options import Options
+from torchznn.learning.prediction import Report, free_run_rmse
+from torchznn.learning.records import Records
+from torchznn.learning.structure import suggest
+from torchznn.learning.training import Training
+
+if TYPE_CHECKING:
+    import lightning
+
+MEMBERS = 8
+_LINEAR_SETTINGS = ("lags", "input_lags", "feedthrough", "delay", "integrating")
+_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+
+
+def fit(
+    data: Any,
+    model: NeuralIntegrator | Callable[..., NeuralIntegrator] = ETUNI,
+    *,
+    validation: Any = None,
+    progress: bool = True,
+    trainer: "lightning.Trainer | None" = None,
+    resume: Any = None,
+    **settings: Any,
+) -> NeuralIntegrator:
+    """Learn a plant: minimise the mean squared simulation error over windows of 1, 4, 16, … samples.
+
+    The weights with the best free run are kept, and `model.report` has its error beside a linear model's. The
+    model comes back with its weights frozen.
+
+    Args:
+        data: a `Recording`, a list of them, or a pair (y, u) of records (T, *batch, n), as `Plant.sample` gives.
+        model: a model, which is trained as it is built, in place. Or a class, to be sized from the data: its lags,
+            dead time, limits and neurons, and for an `ETUNI` or a `NARMAX` the mean of several fits.
+        validation: data like `data`, on which the free run is judged and training stops early.
+        progress: show a bar on a terminal, and the report at the end, on standard error.
+        trainer: a `lightning.Trainer` to run under, for logs, checkpoints or several processes.
+        resume: a checkpoint of that trainer, from the same data and settings.
+        **settings: with a class, any argument of `NeuralIntegrator`, such as `lags=2`. And these:
+
+            - seed: fixes the first weights and the windows (0).
+            - optimizer: "lm" (Levenberg-Marquardt), "ekf" (extended Kalman filter) or "adam".
+            - approach: "indirect" fits through the stepping rule; "direct" fits the network to derivatives.
+            - field: for the direct approach, a known dy/dt(y, u) that gives the targets.
+            - windows: the window length of each stage; [1] is training on the one-step error.
+            - epochs: the most in a stage. An epoch is one step of "lm", or one pass of the others.
+            - members: the number of fits to average, in a network that many times as wide.
+            - rows: the errors in a stage, drawn evenly from the data (12,000); None takes all.
+            - regularize: whether "lm" penalises weights by the evidence (True).
+            - tolerance: a stage of "lm" ends when six steps change the loss by less than this share (0.005).
+            - patience: a stage ends after this many validations, ten epochs apart, without a better one (5).
+            - learning_rate: for "adam" (0.02).
+            - batch_size: the rows in a batch of "ekf" or "adam" (128).
+            - warm_start: continue from a fitted model's weights and normalisation (False).
+
+    >>> plant = tz.Plant(lambda y, u: u - y - y**3, outputs=1, inputs=1, dt=0.2)
+    >>> u = torch.randn(30, 1, dtype=torch.float64).repeat_interleave(4, 0)
+    >>> data = tz.Recording(y=plant.simulate([[0.0]], u), u=u, dt=0.2)
+    >>> report = tz.fit(data, lags=1, members=1, progress=False).report
+    >>> bool(report.rmse["training"] < report.linear_rmse["training"] / 10)
+    True
+    """
+    training = prepare(data, model, validation, **settings)
+    if trainer is not None:
+        from torchznn.learning.module import IntegratorModule
+
+        IntegratorModule(training).run(trainer, resume)
+    elif resume is not None:
+        raise InputError("resume takes the checkpoint of a trainer; give trainer=lightning.Trainer(...) too.")
+    else:
+        _run(training, progress)
+    fitted = conclude(training)
+    if progress:
+        sys.stderr.write(f"{fitted.report}\n")
+    if not isinstance(model, NeuralIntegrator):
+        return fitted
+    if model.settings["network"] == "custom":
+        # The user's module stays the one in the model.
+        model.network.to(fitted.scale.device).load_state_dict(fitted.network.state_dict())
+        fitted.network = model.network
+    vars(model).update(vars(fitted))
+    return model.requires_grad_(False)
+
+
+def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: Any) -> Training:
+    """The fit that `fit` would run with these arguments, at its start."""
+    records = Records.of(data)
+    held_out = None if validation is None else Records.of(validation, "validation data")
+    options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
+    if isinstance(model, NeuralIntegrator):
+        if settings:
+            raise InputError(
+                f"fit takes {', '.join(_OPTIONS)}; got {', '.join(settings)}. A model's structure is set where it is built."
+            )
+        return Training(model, records, held_out, Options(**options))
+    if isinstance(model, functools.partial):
+        model, settings = model.func, {**model.keywords, **settings}
+    if not (isinstance(model, type) and issubclass(model, NeuralIntegrator)):
+        raise InputError(
+            f"model must be an ETUNI, NARMAX, RKNN, ABNN or PCNN, or one of these classes; got {model!r:.80}."
+        )
+    known = {name for kind in (model, *model.__mro__[1:-3]) for name in inspect.signature(kind.__init__).parameters}
+    known -= {"self", "sizes", "structure", "outputs", "inputs"}
+    if unknown := sorted(set(settings) - known):
+        raise InputError(f"fit takes {', '.join([*_OPTIONS, *sorted(known)])}; got {', '.join(unknown)}.")
+    Options(**options)
+    built = _sized(model, records, {name: value for name, value in settings.items() if value is not None})
+    if hasattr(built, "folded") and built.shallow and built.settings["hidden"] != [0] and not options.get("warm_start"):
+        # The work of a member grows with the square of its weights.
+        size = sum(weight.numel() for weight in built.network.weights())
+        affordable = max(2, min(MEMBERS, round(MEMBERS * (300 / size) ** 2)))
+        options.setdefault("members", affordable if options.get("optimizer", "lm") == "lm" else 1)
+    return Training(built, records, held_out, Options(**options))
+
+
+def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]) -> NeuralIntegrator:
+    dt = given.pop("dt", records.dt)
+    if dt is None:
+        raise InputError("A pair (y, u) has no time step; give dt=, or a model that is already built.")
+    require_information(records, 1, 4)
+    sizes = records.y.shape[1], records.u.shape[1], dt
+    # A derivative is worth its cost where it is one: a function of the present state alone.
+    if not hasattr(kind, "folded"):
+        given = {"lags": 1, "feedthrough": False, "delay": 0, **given}
+    structure = suggest(records, given, lambda settings: _linear(sizes, settings, records).state.best_scores[0])
+    return kind(*sizes, **structure).to(records.y.device, records.y.dtype)
+
+
+def _linear(sizes: tuple[int, int, float], settings: dict[str, Any], records: Records) -> Training:
+    model = ETUNI(*sizes, 0, **{name: settings[name] for name in _LINEAR_SETTINGS if name in settings})
+    training = Training(model, records, None, Options(rows=4000, regularize=False, tolerance=0.02, epochs=20))
+    _run(training, False)
+    return training
+
+
+def _run(training: Training, progress: bool) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    optimizer = training.options.build(training.weights)
+    with Progress(console=Console(stderr=True), transient=True, disable=not (progress and sys.stderr.isatty())) as bar:
+        task = bar.add_task("Fitting", total=1.0)
+        while not training.finished:
+            training.epoch(optimizer)
+            bar.update(task, completed=training.progress)
+
+
+def conclude(training: Training) -> NeuralIntegrator:
+    """The trained model, with its report."""
+    model, records = training.result(), training.records
+    linear = _linear((model.outputs, model.inputs, model.dt), model.settings, records)
+    baseline = linear.result() if linear.state.best_scores[0] < torch.inf else linear.model.requires_grad_(False)
+    sets = {"training": records} | ({} if training.validation is None else {"validation": training.validation})
+    rmse, linear_rmse = (
+        {name: free_run_rmse(candidate, data, model.history).cpu() for name, data in sets.items()}
+        for candidate in (model, baseline)
+    )
+    notes = _notes(training, model, rmse["training"], linear_rmse["training"])
+    model.report = Report(records.output_names, records.input_names, rmse, linear_rmse, notes, baseline)
+    if not rmse["training"].isfinite().all() and training.finished:
+        raise SolverError(
+            "The fit diverged: its free run over the training data overflows. Try more lags or output limits. If the "
+            "plant itself is unstable, this error's .partial is the model, which may still predict well over short times.",
+            partial=model,
+        )
+    return model
+
+
+def _notes(training: Training, model: NeuralIntegrator, rmse: torch.Tensor, linear: torch.Tensor) -> list[str]:
+    records, notes = training.records, []
+    if not training.finished:
+        notes.append(f"Training was stopped at {training.progress:.0%}; this is the best model up to there.")
+    for name, delay in zip(records.input_names, model.settings["delay"], strict=True):
+        if delay:
+            notes.append(f"The input {name} acts after a dead time; the model skips its newest {delay} samples.")
+    for i, name in enumerate(records.output_names):
+        for limit in () if model.limits is None else model.limits[:, i]:
+            if model.output_range[0, i] <= limit <= model.output_range[1, i]:
+                notes.append(f"The output {name} is clamped at {limit:g}.")
+        if rmse[i] > 0.9 * training.spread[i]:
+            notes.append(
+                f"The free run of {name} is no better than its mean. The plant may be chaotic or unstable, or an input "
+                "may be missing; trust this model over short times at most."
+            )
+        elif rmse[i] > 1.1 * linear[i] > 1e-6 * training.spread[i]:
+            notes.append(f"The linear model, model.report.baseline, simulates {name} better.")
+    return notes

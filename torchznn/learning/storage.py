@@ -1,0 +1,75 @@
+"""Model files: plain data with a format version, rebuilt from a table of our own classes."""
+
+import zipfile
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchznn.core.errors import InputError
+from torchznn.core.files import PathLike, atomic, existing_file, reading, require_size
+from torchznn.learning import continuous, discrete  # noqa: F401  Defining a class is what registers it.
+from torchznn.learning.integrator import NeuralIntegrator
+from torchznn.learning.prediction import Report
+
+FORMAT_VERSION = 1
+#: The entry of a file, or of a Lightning checkpoint, that holds the model.
+KEY = "torchznn_model"
+
+
+def pack(model: NeuralIntegrator) -> dict[str, Any]:
+    report = model.report and {**vars(model.report), "baseline": model.report.baseline and pack(model.report.baseline)}
+    state = {name: value.detach().cpu() for name, value in model.state_dict().items()}
+    return {"version": FORMAT_VERSION, "kind": model.kind, "settings": model.settings, "state": state, "report": report}
+
+
+def unpack(stored: dict[str, Any], network: nn.Module | None = None) -> NeuralIntegrator:
+    settings, state = dict(stored["settings"]), stored["state"]
+    if (settings["network"] == "custom") != (network is not None):
+        raise InputError(
+            "This model has its own network; leave out network=."
+            if network is not None
+            else "This model was built on your own module, whose code is not stored; "
+            "give a fresh instance, as tz.load(path, network=...)."
+        )
+    settings["network"] = settings["network"] if network is None else network
+    model = NeuralIntegrator.kinds[stored["kind"]](**settings, limits=state.get("limits")).to(state["scale"].dtype)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(f"The stored weights do not fit the network: {' '.join(str(error).split()):.300}") from error
+    if report := stored["report"]:
+        model.report = Report(**{**report, "baseline": report["baseline"] and unpack(report["baseline"])})
+    return model.requires_grad_(False)
+
+
+def save_model(model: NeuralIntegrator, path: PathLike) -> None:
+    with atomic(path) as scratch, scratch.open("wb") as stream:
+        torch.save({KEY: pack(model)}, stream)
+
+
+def read_checkpoint(path: PathLike) -> dict[str, Any]:
+    """The content of a model file or a checkpoint, once it is known to be whole and not from a later release."""
+    file = existing_file(path)
+    with reading(file, "a torchznn model or checkpoint; it may be damaged"):
+        # torch.load checks no checksum, and would return damaged weights.
+        with zipfile.ZipFile(file) as archive:
+            require_size(file, sum(member.file_size for member in archive.infolist()))
+            if damaged := archive.testzip():
+                raise InputError(f"{file} is damaged: the checksum of its part {damaged} is wrong.")
+        with file.open("rb") as stream:
+            content = torch.load(stream, map_location="cpu", weights_only=True)
+        if not isinstance(content, dict) or KEY not in content:
+            raise InputError(f"{file} holds no torchznn model; it was not written by model.save or train.py.")
+        if (version := content[KEY]["version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{file} has format version {version}, and this torchznn reads up to {FORMAT_VERSION}. Upgrade torchznn."
+            )
+    return content
+
+
+def load_model(path: PathLike, network: nn.Module | None = None) -> NeuralIntegrator:
+    """The model in a file of `model.save`, or the best one so far in a checkpoint."""
+    content = read_checkpoint(path)
+    with reading(existing_file(path), "a torchznn model; it may be damaged"):
+        return unpack(content[KEY], network)

@@ -1,0 +1,98 @@
+"""The structure that a model gets from its data when the user does not give one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.learning.networks import with_one
+from torchznn.learning.optimizers import gram
+from torchznn.learning.records import Records
+
+LONGEST_DELAY = 60
+_SATURATED_SHARE = 0.01
+# Limits this many ranges away keep a run that has lost its way finite, and touch no other.
+_FAR = 3.0
+
+
+def suggest(records: Records, given: dict[str, Any], linear_error: Callable[[dict[str, Any]], float]) -> dict[str, Any]:
+    """The model's arguments: those `given`, and the others from the data.
+
+    `linear_error` is the free-run error of a linear model with the arguments that it is called with.
+    """
+    outputs, inputs = records.y.shape[1], records.u.shape[1]
+    typical, rows = records.typical_length(0), len(records.y)
+    lags = min(max(math.ceil(5 / outputs), 2), typical // 4, rows // (10 * (outputs + inputs)))
+    found: dict[str, Any] = {"hidden": min(4 + 4 * outputs, 24), "lags": max(lags, 1), "feedthrough": lags > 0}
+    if not given.get("integrating"):
+        found["limits"] = limits(records)
+    found |= given
+    if inputs and "delay" not in given and (longest := min(LONGEST_DELAY, typical // 8, rows // (10 * inputs))) > 5:
+        candidates = delays(records, longest)
+        if any(map(any, candidates)):
+            errors = [linear_error({**found, "delay": delay}) for delay in ([0], *candidates)]
+            if min(errors) < 0.95 * errors[0]:
+                found["delay"] = candidates[errors.index(min(errors)) - 1]
+    return found
+
+
+def limits(records: Records) -> Tensor:
+    """(2, ny): an output's extreme where it saturates there, else a value far outside its range."""
+    low, high = records.y.amin(0), records.y.amax(0)
+    ends = torch.stack([low - _FAR * (high - low), high + _FAR * (high - low)])
+    for i, y in enumerate(records.y.T):
+        for side, extreme in enumerate((low[i], high[i])):
+            if _saturates(y, y == extreme, records.lengths):
+                ends[side, i] = extreme
+    return ends
+
+
+def _saturates(y: Tensor, there: Tensor, lengths: Tensor) -> bool:
+    """Whether the output stays at an extreme that it runs into. One that starts at rest there or settles does not."""
+    if there.sum() < max(_SATURATED_SHARE * len(y), 3):
+        return False
+    inside = torch.ones_like(there)
+    inside[lengths.cumsum(0) - 1] = False
+    inside = inside[:-2] & inside[1:-1]
+    moves, steps = (y[2:] - y[:-2]).abs(), y.diff().abs()
+    arrivals = moves[inside & there[2:] & ~there[1:-1]]
+    if not len(arrivals):
+        return False
+    resolution = steps[steps > 0].min()
+    return bool(arrivals.median() > max(0.25 * moves[inside].median(), 2.5 * resolution, 1e-3 * (y.max() - y.min())))
+
+
+def delays(records: Records, longest: int) -> list[list[int]]:
+    """Dead times worth trying, from a linear regression on all inputs up to `longest` samples back.
+
+    For each input, one guess is the newest sample that the regression misses when it is left out, and the other is
+    the start of the few samples that do best alone.
+    """
+    inputs, lags, few = records.u.shape[1], 5, 4
+    batch = records.cut(records.starts(longest, 1, 10_000), 1, lags, longest + 1, True)
+    x = torch.cat([batch.u.flip(1).mT.flatten(1), batch.past.flatten(1), batch.y[:, 0]], 1)
+    x = with_one((x - x.mean(0)) / x.std(0).clamp_min(1e-300))
+    moments = gram(x) / len(x)
+    moments.diagonal().add_(1e-10)
+    columns = torch.arange(x.shape[1], device=x.device)
+    targets, always = columns[-1 - batch.y.shape[2] : -1], columns[(longest + 1) * inputs : -1 - batch.y.shape[2]]
+
+    def misfit(own: Tensor, others: Tensor) -> float:
+        order = torch.cat([own, others, always, targets])
+        return (
+            2 * len(x) * float(torch.linalg.cholesky(moments[order][:, order]).diagonal()[-len(targets) :].log().sum())
+        )
+
+    first, best = [], []
+    for i in range(inputs):
+        taps = columns[: (longest + 1) * inputs].view(inputs, -1)
+        own, others = taps[i], torch.cat([taps[:i], taps[i + 1 :]]).flatten()
+        options = range(longest - few)
+        price = 4 * len(targets)
+        first.append(min(options, key=lambda d: misfit(own[d:], others) - price * d))
+        best.append(min(options, key=lambda d: misfit(own[d : d + few], others)))
+    # The window of inputs holds several samples, so it covers a short dead time and may start early on a long one.
+    guesses = {tuple(d - 1 if d > 2 else 0 for d in guess) for guess in (first, best)}
+    return [list(guess) for guess in sorted(guesses) if any(guess)]
