@@ -9,4 +9,30 @@ hydra:
     dir: logs/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: logs/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
-    subdir: ${hydra.job.num}
+    subdir: ${job_folder:${hydra.job.num},${hydra.overrides.task}}  # 3_dznn_gain-100: TensorBoard's name for the job
+  callbacks:
+    sweep:
+      _target_: torchznn.experiments.sweeps.Sweep
+  hydra_logging:
+    formatters:
+      simple:
+        format: "%(message)s"
+  job_logging:
+    formatters:
+      simple:
+        format: "%(levelname)s: %(message)s"
+    root:
+      level: WARNING
+    handlers:
+      console:
+        stream: ext://sys.stderr
+      file:
+        delay: true
+  help:
+    template: |-
+      ${overview:${hydra.job.name}}
+
+      Settings, with the choices that you gave (change any as key=value):
+
+      $CONFIG
+      --cfg job prints the settings alone, and --hydra-help lists Hydra's flags and launchers.

@@ -1,23 +1,38 @@
-"""The two commands. A config names its task, a function `(config, run) -> Metrics`, and this runs it."""
+"""The two commands. A config names its task, a function `(config, run) -> Metrics`, and this runs it.
 
+torch loads only once a job starts, so that help, refusals and a sweep's parent process are quick.
+"""
+
+import argparse
+import contextlib
+import gc
+import importlib.util
+import logging
+import math
+import os
 import sys
-from collections.abc import Iterator
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hydra
-import torch
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import CompactHydraException, InstantiationException
+from hydra.core.utils import env_override
+from hydra.errors import HydraException, InstantiationException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from torchznn.core.errors import InputError, TorchZNNError
-from torchznn.experiments.run import Metrics, Run
+from torchznn.core.errors import InputError, SolverError, TorchZNNError
+from torchznn.experiments import arguments, catalog, sweeps
+from torchznn.experiments.catalog import CONFIGS
+from torchznn.experiments.processes import is_primary, join
+from torchznn.experiments.report import show
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package; a checkout has it beside the package.
-CONFIGS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+if TYPE_CHECKING:
+    from torchznn.experiments.run import Metrics, Run
 
 
 def build(node: DictConfig, **arguments: Any) -> Any:
@@ -28,63 +43,146 @@ def build(node: DictConfig, **arguments: Any) -> Any:
         cause = error.__cause__
         if isinstance(cause, TorchZNNError):
             raise cause from None
-        raise InputError(" ".join(str(error).split())) from error
+        reason = f"{node.get('_target_')} cannot be built from these settings: {cause}" if cause else str(error)
+        raise InputError(" ".join(reason.split()).rstrip(".") + ".") from error
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(f"device={name} is not available here; use auto, cpu or a CUDA device that exists.") from error
+def _task(name: str) -> Callable[[DictConfig, "Run"], "Metrics"]:
+    """A function of one of the modules here, or else of the user's own."""
+    module, _, function = name.rpartition(".")
+    here = Path(__file__).with_name(module.partition(".")[0] or "_")
+    if here.is_dir() or here.with_suffix(".py").is_file():
+        module = f"torchznn.experiments.{module}"
+    if not module or not importlib.util.find_spec(module) or not hasattr(importlib.import_module(module), function):
+        raise InputError(f"task={name} must be module.function, in torchznn.experiments or on Python's path.")
+    return getattr(importlib.import_module(module), function)
 
 
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flatten(item, f"{prefix}.{key}".lstrip("."))
-    elif value is not None:
-        yield prefix, value if isinstance(value, int | float | bool) else f"{value!s:.80}"
+def _keep_partial(error: SolverError, run: "Run") -> None:
+    from torchznn.core.results import Result
+
+    if hasattr(error.partial, "save") and run.primary:
+        path = run.folder / ("partial.npz" if isinstance(error.partial, Result) else "partial.pt")
+        error.partial.save(path)
+        error.args = (f"{error} The result up to there is in {path}.",)
+        # What is too short or too wild to draw must not hide the error itself.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            run.figure("partial", error.partial.plot())
 
 
-def execute(config: DictConfig, folder: Path) -> Metrics:
-    """Run the config's task, with `folder` as its run folder."""
+def execute(config: DictConfig, folder: Path, choices: Mapping[str, str] | None = None, **options: bool) -> "Metrics":
+    """Run the config's task, with `folder` as its run folder. `choices` are the groups' options, for TensorBoard."""
     import matplotlib
+    import torch
+
+    from torchznn.core.tensors import count
+    from torchznn.experiments.run import Run, choose_device
 
     matplotlib.use("Agg")
-    folder.mkdir(parents=True, exist_ok=True)
-    OmegaConf.save(config, folder / "config.yaml", resolve=True)
-    run = Run(folder, choose_device(config.device))
+    run = Run(folder, choose_device(config.device), **options)
+    config.seed = count(config.seed, "seed", least=0)
+    torch.manual_seed(config.seed)
+    settings = dict(arguments.flatten(OmegaConf.to_container(config, resolve=True)))
+    if run.primary:
+        folder.mkdir(parents=True, exist_ok=True)
+        OmegaConf.save(config, folder / "config.yaml", resolve=True)
     try:
-        metrics = hydra.utils.get_method(f"torchznn.experiments.{config.task}")(config, run)
-        run.finish(dict(_flatten(OmegaConf.to_container(config, resolve=True))), metrics)
+        returned = _task(str(config.task))(config, run)
+        metrics = {name: value.item() if hasattr(value, "item") else value for name, value in returned.items()}
+        run.finish({**(choices or {}), **{key: x for key, x in settings.items() if "._" not in key}}, metrics)
+    except SolverError as error:
+        _keep_partial(error, run)
+        raise
     finally:
         run.close()
+    if run.primary and config.objective is not None and config.objective not in metrics:
+        raise InputError(f"objective={config.objective} is not among the metrics in {folder}: {', '.join(metrics)}.")
     return metrics
 
 
-def _job(config: DictConfig) -> Any:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+def _describe(error: Exception, command: str, folder: Path | None = None) -> str:
+    if isinstance(error, TorchZNNError):
+        return str(error)
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        return arguments.explain(error, command, sys.argv[1:])
+    where = f"The traceback is in {folder / 'error.txt'}." if folder else "HYDRA_FULL_ERROR=1 shows the traceback."
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.?'):.400}. {where}"
 
-    folder = Path(HydraConfig.get().runtime.output_dir)
+
+def _warn(message: Warning | str, *details: Any, **more: Any) -> None:
+    if is_primary():
+        logging.getLogger("torchznn").warning("%s", message)
+
+
+def _job(config: DictConfig) -> Any:
+    """One run. In a sweep it records its outcome and raises nothing, as Hydra would start no further batch."""
+    setup = HydraConfig.get()
+    command, folder = str(setup.job.config_name), Path(setup.runtime.output_dir)
+    sweep = setup.mode == RunMode.MULTIRUN
+    choices = {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
+    join(config.get("trainer") or {})
+    outcome = sweeps.Outcome.begin(setup, str(config.objective)) if sweep else None
+    hints: list[str] = []
     try:
-        metrics = execute(config, folder)
-    except (TorchZNNError, OmegaConfBaseException) as error:
-        raise CompactHydraException(str(error)) from None
-    table = Table("metric", "value")
-    for name, value in metrics.items():
-        table.add_row(Text(name), Text(f"{value:.4g}" if isinstance(value, float) else str(value)))
-    Console().print(table)
-    sys.stdout.write(f"Saved in {folder}\n")
+        hints = arguments.wrong_types(command, setup.overrides.task, config)
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            metrics = execute(
+                config, folder, choices, sweep=sweep, alone=not sweep or sweeps.launcher(setup) == "basic"
+            )
+    except Exception as error:
+        message = _describe(error, command, folder)
+        # Our own messages name the setting; where another library's does not, a value of the wrong kind is the suspect.
+        if not isinstance(error, TorchZNNError) or isinstance(error.__cause__, InstantiationException):
+            message = " ".join([*hints, message])
+        if is_primary():
+            (folder / "error.txt").write_text(f"{message}\n\n{traceback.format_exc()}", encoding="utf-8")
+        if outcome is None:
+            # Hydra would put a line of its own above an exception.
+            raise SystemExit(f"Error: {message}" if is_primary() else 1) from error
+        outcome.end(setup, error=message)
+        return math.nan
+    if outcome is not None:
+        outcome.end(setup, metrics=metrics)
+    elif is_primary():
+        show(["metric", "value"], list(metrics.items()))
+        print(f"Saved in {folder}")
     return metrics.get(config.objective)
 
 
+def _main(command: str) -> None:
+    debugging = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    # Importing torch makes enough objects to set off many collections that find nothing.
+    gc.set_threshold(50_000)
+    if sys.version_info >= (3, 14):
+        # Hydra 1.3 gives argparse a help text that is not a string, which Python checks from 3.14 on.
+        argparse.ArgumentParser._check_help = lambda self, action: None
+    OmegaConf.register_new_resolver("overview", catalog.overview, replace=True)
+    try:
+        sys.argv[1:] = [arguments.quoted(text, bool({"-m", "--multirun"} & set(sys.argv))) for text in sys.argv[1:]]
+        arguments.check_choices(command, sys.argv[1:])
+        # With this set, Hydra raises its errors instead of printing them.
+        with env_override({"HYDRA_FULL_ERROR": "1"}), sweeps.summarised():
+            hydra.main(str(CONFIGS), command, version_base="1.3")(_job)()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    except SystemExit as stop:
+        if debugging and stop.__cause__:
+            raise stop.__cause__ from stop.__cause__.__cause__
+        raise
+    except Exception as error:
+        if debugging:
+            raise
+        sys.exit(f"Error: {_describe(error, command)}" if is_primary() else 1)
+    finally:
+        # This spares the interpreter a last collection of all of torch.
+        gc.freeze()
+
+
 def simulate() -> None:
-    hydra.main(str(CONFIGS), "simulate", version_base="1.3")(_job)()
+    _main("simulate")
 
 
 def train() -> None:
-    hydra.main(str(CONFIGS), "train", version_base="1.3")(_job)()
+    _main("train")

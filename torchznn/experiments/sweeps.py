@@ -1,0 +1,145 @@
+"""Sweeps on any launcher. Each job leaves its outcome in a file, and the parent process gathers them at the end."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from torchznn.core.errors import TorchZNNError
+from torchznn.core.files import atomic
+from torchznn.experiments import report
+from torchznn.experiments.processes import is_primary
+
+OUTCOMES = ".jobs"
+
+
+def launcher(setup: Any) -> str:
+    """basic, joblib, local or slurm, from Hydra's own config."""
+    return str(setup.launcher._target_).rpartition(".")[2].removesuffix("Launcher").lower()
+
+
+def _settings(overrides: Sequence[str]) -> dict[str, str]:
+    pairs = (text.lstrip("+").partition("=") for text in overrides)
+    return {key: re.sub(r"^(['\"])(.*)\1$", r"\2", value) for key, _, value in pairs}
+
+
+@dataclasses.dataclass
+class Outcome:
+    """How a job ended. It is first written when the job starts, so that one that is killed is known too."""
+
+    job: int
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
+    folder: str = ""
+    objective: str = ""
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    error: str | None = "It did not finish; it may have been stopped, or have run out of time or memory."
+
+    @classmethod
+    def begin(cls, setup: Any, objective: str) -> "Outcome":
+        folder = os.path.relpath(setup.runtime.output_dir, _folder(setup))
+        outcome = cls(int(setup.job.num), _settings(setup.overrides.task), folder, objective)
+        outcome.write(_folder(setup))
+        return outcome
+
+    def end(self, setup: Any, metrics: dict[str, Any] | None = None, error: str | None = None) -> None:
+        self.metrics, self.error = metrics or {}, error
+        self.write(_folder(setup))
+        if is_primary():
+            print(self.line(), flush=True)
+
+    def write(self, sweep: Path) -> None:
+        if is_primary():
+            with atomic(sweep / OUTCOMES / f"{self.job}.json") as scratch:
+                scratch.write_text(json.dumps(dataclasses.asdict(self)), encoding="utf-8")
+
+    @classmethod
+    def read(cls, sweep: Path, job: int | str) -> "Outcome":
+        file = sweep / OUTCOMES / f"{job}.json"
+        return cls(**json.loads(file.read_text(encoding="utf-8"))) if file.exists() else cls(int(job))
+
+    def line(self) -> str:
+        result = "failed" if self.error else f"{self.objective} = {report.cell(self.metrics.get(self.objective))}"
+        return f"{self.folder or self.job}: {result}"
+
+
+def _folder(setup: Any) -> Path:
+    return Path(setup.runtime.cwd, setup.sweep.dir)
+
+
+class Sweep(Callback):
+    """Hydra's callback at the start of a sweep: it names the jobs' folders and prepares the launcher."""
+
+    current: ClassVar["Sweep | None"] = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        setup = config.hydra
+        self.folder = _folder(setup)
+        listed = [f"{key}={values}" for key, values in (setup.sweeper.get("params") or {}).items()]
+        parsed = OverridesParser.create().parse_overrides([*listed, *setup.overrides.task])
+        self.varied = varied = list(dict.fromkeys(item.key_or_group for item in parsed if item.is_sweep_override()))
+        groups = set(setup.runtime.choices)
+
+        def job_folder(number: int, overrides: Sequence[str]) -> str:
+            values = {key: value for key, value in _settings(overrides).items() if key in varied}
+            parts = [x if key in groups else f"{key.rpartition('.')[2]}-{Path(x).name}" for key, x in values.items()]
+            return re.sub(r"[^\w.+-]+", "_", "_".join([str(number), *parts]), flags=re.A)[:80].rstrip("._")
+
+        # Launchers carry resolvers over to their workers.
+        OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+        shutil.rmtree(self.folder / OUTCOMES, ignore_errors=True)
+        if launcher(setup) == "local" and setup.sweeper.get("max_batch_size", 0) is None:
+            # submitit would start every job at once, each with a thread for each core.
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+            setup.sweeper.max_batch_size = cores
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
+        if launcher(setup) in ("local", "slurm"):
+            self._outlive_lost_jobs()
+        Sweep.current = self
+
+    def _outlive_lost_jobs(self) -> None:
+        """Have submitit report each job as it ends, and go on waiting for the others when one is killed."""
+        import submitit
+
+        results, numbers = submitit.Job.results, iter(range(2**31))
+
+        def patient(job: Any) -> list[JobReturn]:
+            # The launcher asks for the results in the order of the jobs' numbers.
+            number = next(numbers)
+            try:
+                return results(job)
+            except submitit.core.utils.UncompletedJobError:
+                lost = Outcome.read(self.folder, number)
+                lost.error = f"{Outcome.error} Its log is in {job.paths.folder}."
+                lost.write(self.folder)
+                return [JobReturn(status=JobStatus.COMPLETED, _return_value=math.nan)]
+            finally:
+                print(Outcome.read(self.folder, number).line(), flush=True)
+
+        submitit.Job.results = patient
+
+
+@contextlib.contextmanager
+def summarised() -> Iterator[None]:
+    """End a sweep that starts inside, however it ends, with its table and its figure. Raise if a job failed."""
+    Sweep.current = None
+    outcomes = []
+    try:
+        yield
+    finally:
+        if sweep := Sweep.current:
+            found = [Outcome.read(sweep.folder, file.stem) for file in (sweep.folder / OUTCOMES).glob("*.json")]
+            if outcomes := sorted(found, key=lambda outcome: outcome.job):
+                report.summarise(outcomes, sweep.varied, sweep.folder)
+    if failed := sum(outcome.error is not None for outcome in outcomes):
+        raise TorchZNNError(f"{failed} of {len(outcomes)} jobs failed.")
