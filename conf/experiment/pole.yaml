@@ -1,0 +1,14 @@
+# @package _global_
+# An E-TUNI follows y' = y^2 up to a point short of its pole.
+defaults:
+  - override /data: null
+
+task: learning_examples.pole
+objective: relative_error
+dt: 0.02
+samples: 400
+box: [-3.0, 10.0]
+starts: [-2.0, -1.0, 0.25, 0.5, 1.0, 2.0]
+duration: 4.0
+model:
+  hidden: 10

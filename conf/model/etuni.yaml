@@ -1,0 +1,15 @@
+# E-TUNI: the network gives the mean derivative over one step.
+_target_: torchznn.learning.ETUNI
+_partial_: true
+# null leaves the choice to tz.fit, which makes it from the data.
+hidden: null  # neurons, or a list with a number for each layer
+lags: null
+input_lags: null
+feedthrough: null
+delay: null  # dead time, in samples
+network: mlp  # or rbf
+skip: true
+angles: null  # the numbers of the inputs that are angles
+limits: null  # [low,high]
+integrating: false
+ahead: 1

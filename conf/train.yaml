@@ -1,0 +1,28 @@
+defaults:
+  - common
+  - _self_
+  - data: pendulum
+  - model: etuni
+  - trainer: default
+  - experiment: null
+
+task: learning.train  # a function in torchznn.experiments
+objective: rmse  # the metric that a sweeper gets: on validation data where given, else on the training data
+resume: null  # the last.ckpt of a run with the same settings
+
+fit:  # the arguments of tz.fit; null takes its default
+  optimizer: lm  # lm, ekf or adam
+  approach: indirect  # or direct
+  windows: null  # the window length of each stage, as [1,4,16]
+  epochs: null
+  members: null
+  rows: 12000
+  regularize: true
+  tolerance: null
+  patience: null
+  learning_rate: null
+  batch_size: null
+
+hydra:
+  job:
+    name: train

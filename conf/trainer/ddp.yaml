@@ -1,0 +1,6 @@
+# Two processes that share the windows of each step.
+defaults:
+  - default
+
+devices: 2
+strategy: ddp
