@@ -59,6 +59,11 @@ class Stepper(nn.Module):
         """The rows of a record that come before the first one that the model can predict."""
         return max(self.output_lags, self.input_lags - self.feedthrough if self.inputs else 0)
 
+    @property
+    def least_history(self) -> int:
+        """The fewest rows that `simulate` starts from."""
+        return self.history
+
     def advance(self, y: Tensor, u: Tensor) -> Tensor:
         """The next output (..., ny) before any clamp, from windows that are taken unchecked."""
         raise NotImplementedError
@@ -92,10 +97,10 @@ class Stepper(nn.Module):
         """
         where = self.placement(y_past, u)
         past = as_rows(y_past, "y_past", self.outputs, *where)
-        if len(past) < self.history:
+        if len(past) < self.least_history:
             raise InputError(
-                f"y_past has {len(past)} rows, and this model looks {self.history} samples back; "
-                f"give the first {self.history} rows of y."
+                f"y_past has {len(past)} rows, and this model looks {self.least_history} samples back; "
+                f"give the first {self.least_history} rows of y."
             )
         if self.inputs and (u is None or steps is not None):
             raise InputError(f"This model has inputs: give u, of shape (T, {self.inputs}), and no steps.")
