@@ -2,6 +2,9 @@
 
 import lazy_loader
 
+# Registers the stiff method with torchdiffeq.
+import torchznn.core.radau  # noqa: F401
+
 __version__ = "0.1.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

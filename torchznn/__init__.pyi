@@ -36,6 +36,29 @@ from .learning import interpolate as interpolate
 from .learning.plants import Plant as Plant
 from .learning.recording import Recording as Recording
 from .loading import load as load
+from .zeroing import activations as activations
+from .zeroing.equation import Equation as Equation
+from .zeroing.laws import Law as Law
+from .zeroing.linear import DampedLeastSquares as DampedLeastSquares
+from .zeroing.linear import Inverse as Inverse
+from .zeroing.linear import MatrixEquation as MatrixEquation
+from .zeroing.linear import Pseudoinverse as Pseudoinverse
+from .zeroing.models import DZNN as DZNN
+from .zeroing.models import GNN as GNN
+from .zeroing.models import GZNN as GZNN
+from .zeroing.models import IMRNN as IMRNN
+from .zeroing.models import NNN as NNN
+from .zeroing.models import NZNNV1 as NZNNV1
+from .zeroing.models import NZNNV2 as NZNNV2
+from .zeroing.models import NZNNV3 as NZNNV3
+from .zeroing.models import TZNN as TZNN
+from .zeroing.models import ZNN as ZNN
+from .zeroing.noise import RandomNoise as RandomNoise
+from .zeroing.problem import Problem as Problem
+from .zeroing.quadratic import QuadraticProgram as QuadraticProgram
+from .zeroing.sylvester import Lyapunov as Lyapunov
+from .zeroing.sylvester import Sylvester as Sylvester
 from .zeroing.tracker import Tracker as Tracker
 
 __version__: str
+__all__: list[str]

@@ -8,8 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: (σ, b) ↦ x with (σI − J) x = b, built in two stages so that one factorisation serves many b.
-ShiftedSolver = Callable[[complex], Callable[[Tensor], Tensor]]
+from torchznn.core.jacobians import as_real, dense_jacobian
+
+#: σ ↦ (b ↦ x) with (σI − J) x = b, in two stages so that one factorisation serves many b.
+ShiftedSolver = Callable[[float], Callable[[Tensor], Tensor]]
+#: A Jacobian J: dense, (*batch, N, N) over each member's real numbers, or as solves that use its structure.
+Linearization = Tensor | ShiftedSolver
+
+#: The most real numbers in a member for which method="auto" turns to a dense Jacobian.
+MAX_DENSE_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Settings:
     step_size: float | None = None
     max_steps: int = 100_000
     max_step: float = math.inf
+    #: A state at rest lets steps grow without bound; this many at least give an undeclared pulse a chance.
+    least_steps: int = 40
     breakpoints: tuple[float, ...] = ()
     progress: Callable[[float], None] | None = None
 
@@ -54,12 +63,23 @@ class Flow:
         """One frame for each of the float64 times (S,)."""
         return t.unbind()
 
-    def accept(self, step: Step) -> None:
-        """Called after each step of an adaptive method. It may raise `SolverError`."""
+    def restart(self, t: float, y: Tensor) -> None:
+        """Called by an adaptive method at the start and after each breakpoint."""
 
-    def linearize(self, frame: Any, y: Tensor) -> ShiftedSolver | None:
-        """Solves with an approximate Jacobian that has structure; None leaves it to a dense one."""
-        return None
+    def approve(self, step: Step) -> bool:
+        """Called when a step has passed the error test. False has it tried again, at most `max_step` long."""
+        return True
+
+    def accept(self, step: Step) -> bool | None:
+        """Called after each step of an adaptive method; true if it changed `rate`. It may raise `SolverError`."""
+
+    def linearize(self, frame: Any, y: Tensor) -> Linearization:
+        """The Jacobian of `rate`, for the stiff method. An approximate one costs time, not accuracy."""
+        return dense_jacobian(lambda x: self.rate(frame, x), y, self.batch_dims)
+
+    def can_linearize(self, y: Tensor) -> bool:
+        """Whether `linearize` is cheap enough for method="auto" to turn to the stiff method."""
+        return math.prod(as_real(y).shape[self.batch_dims :]) <= MAX_DENSE_SIZE
 
     def norm(self, x: Tensor) -> Tensor:
         """The root mean square of the worst member, so that none is less accurate than it is alone."""

@@ -179,7 +179,7 @@ class Formula(Signal):
         self.terms = list(columns)[1:]
         self.constant = not self.terms
         # Plain attributes: they restate the text, and must keep their precision under `.to()`.
-        self._cells = rows, positions, weights
+        self._cells: tuple[Tensor, ...] = rows, positions, weights
         self._dense: Tensor | None = None
         if len(columns) <= 64:
             self._dense = weights.new_zeros(len(columns), table.size).index_put((rows, positions), weights)
@@ -227,7 +227,8 @@ class Formula(Signal):
 
     @functools.cached_property
     def _switches(self) -> list[tuple]:
-        pending, found = list(self.terms), set()
+        pending: list[Any] = list(self.terms)
+        found = set()
         while pending:
             term = pending.pop()
             if term[0] in _SWITCHES:

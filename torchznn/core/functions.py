@@ -58,8 +58,7 @@ class Function(Signal):
         self._eps = torch.finfo(torch.float32 if self._clock == torch.float32 else sample.dtype).eps
         self._home = sample.device
         self._like = sample.real.new_empty(0)
-        # A float64 result may come from the time alone, so only a module insists on it.
-        self._adaptable = self._tensor() is None
+        self._adaptable = self._tensor() is None and (self._widen or self._follows_time(time))
         self.vectorised = self._clock is not float
         times = torch.tensor([time + 0.0137, time + 0.291], dtype=torch.float64, device=self._home)
         self.vectorised = self.vectorised and self._works(lambda: self.values(times) is not None)
@@ -88,6 +87,11 @@ class Function(Signal):
         if isinstance(failure, TorchZNNError):
             raise failure
         raise InputError(f"{self.name} is a function that fails when called with a time: {failure!r}") from failure
+
+    def _follows_time(self, time: float) -> bool:
+        """Whether the precision of the values comes from the time alone, not from tensors of the function's own."""
+        t = torch.tensor(time, dtype=torch.float32, device=self._home)
+        return self._works(lambda: own_dtype(self.function(t)) != torch.float64)
 
     def _widening_matters(self, t: Tensor) -> bool:
         wide = self._call(t)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchdiffeq._impl.odeint import SOLVERS
 from torchdiffeq._impl.solvers import AdaptiveStepsizeODESolver
 
+from torchznn.core.dopri import Dopri5
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.fixed_steps import integrate_fixed
 from torchznn.core.flow import Flow, Segment, Settings, Step, segments
@@ -17,8 +18,6 @@ from torchznn.core.stages import Stages
 from torchznn.core.tensors import Rows
 
 STIFF_METHOD = "radau"
-# A state at rest lets steps grow without bound; this many at least give an undeclared pulse a chance.
-_LEAST_STEPS = 40
 _WINDOW = 200
 # The other methods interpolate less accurately than they step, so their steps land on the output times.
 _DENSE = ("dopri5", STIFF_METHOD)
@@ -65,12 +64,13 @@ class _Run:
         self.now = self.times[0]
         self.rows = Rows(len(t))
         self.rows.add(y0[None])
-        self.max_step = min(settings.max_step, (self.times[-1] - self.now) / _LEAST_STEPS)
+        self.max_step = min(settings.max_step, (self.times[-1] - self.now) / max(settings.least_steps, 1))
         self.evaluations = self.steps = self.rejected = 0
         self._mark, self._pace, self._slow_windows, self._stiff_checks = self.now, 0.0, 0, 0
 
     def cross(self, segment: Segment) -> None:
         stages = Stages(self.flow, segment, self.y.device)
+        self.flow.restart(segment.first, self.y)
         solver = self._start(stages, 0.0)
         # The solver's clock starts at 0 in each segment, which keeps short steps exact at late times.
         length, reached = segment.stop - segment.start, 0.0
@@ -86,19 +86,27 @@ class _Run:
             lands = reached + 1.001 * dt >= target
             dt = target - reached if lands else dt
             stages.prepare(reached, dt)
-            state = solver._adaptive_step(state._replace(t1=stages.clock(reached), dt=stages.clock(dt)))
-            if state.t1 > state.t0:
-                end = target if lands else reached + dt
-                self.now = segment.stop if end == length else segment.start + end
-                if lands and self.method not in _DENSE:
-                    self.now = min(segment.stop, self.times[self.rows.filled])
-                    state = state._replace(dt=state.dt.clamp(min=proposed))
-                self._accept(Step(segment.start + reached, self.now, state.y1, state.interp_coeff), dt)
-                reached = end
-            else:
+            trial = state._replace(t1=stages.clock(reached), dt=stages.clock(dt))
+            state = solver._adaptive_step(trial)
+            end = target if lands else reached + dt
+            now = segment.stop if end == length else segment.start + end
+            if lands and self.method not in _DENSE:
+                now = min(segment.stop, self.times[self.rows.filled])
+            step = Step(segment.start + reached, now, state.y1, state.interp_coeff)
+            if state.y1 is trial.y1:
                 self.rejected += 1
                 if not state.dt > 0:  # the trial overflowed
                     state = state._replace(dt=stages.clock(dt / 10))
+            elif not self.flow.approve(step):
+                self.rejected += 1
+                state = trial
+            else:
+                if lands and self.method not in _DENSE:
+                    state = state._replace(dt=state.dt.clamp(min=proposed))
+                self.now, reached = now, end
+                if self.flow.accept(step):
+                    state = state._replace(f1=stages.rate(stages.frames[-1], step.y))
+                self._record(step, dt)
             solver.rk_state = state
             self._check_budget()
             if self._turned_stiff(stages, dt) and reached < length:
@@ -107,7 +115,7 @@ class _Run:
         self.evaluations += stages.evaluations
 
     def _start(self, stages: Stages, clock: float) -> Any:
-        kind = SOLVERS[self.method]
+        kind = Dopri5 if self.method == "dopri5" else SOLVERS[self.method]
         stages.use(kind)
         # The tableaux are class attributes on the CPU; the solver moves its own copy to the state's device.
         solver = kind(stages, self.y, self.settings.rtol, self.settings.atol, norm=self.flow.norm)
@@ -118,8 +126,7 @@ class _Run:
             solver.rk_state = solver.rk_state._replace(dt=stages.clock(1e-6 * self.max_step))
         return solver
 
-    def _accept(self, step: Step, dt: float) -> None:
-        self.flow.accept(step)
+    def _record(self, step: Step, dt: float) -> None:
         self.y = step.y
         self.steps += 1
         done = self.rows.filled
@@ -151,7 +158,7 @@ class _Run:
             return False
         stiff = self.times[-1] - self.now > 1000 * dt and dt * stages.fastest_rate() > 0.5
         self._stiff_checks = self._stiff_checks + 1 if stiff else 0
-        return self._stiff_checks >= 3 and stages.can_linearize(self.y)
+        return self._stiff_checks >= 3 and self.flow.can_linearize(self.y)
 
     def _failure(self, cause: str, advice: str) -> SolverError:
         return SolverError(f"{self.method} stopped at t = {self.now:.6g}: {cause}. {advice}", self.now)

@@ -43,8 +43,9 @@ class Result:
         """Write an .npz file at exactly `path`. `tz.load` restores the object, and NumPy reads its arrays."""
         arrays: dict[str, Any] = {}
         header = {"version": FORMAT_VERSION, "content": _encode(self, "", arrays)}
+        arrays[HEADER] = np.array(json.dumps(header))
         with atomic(path) as scratch, scratch.open("wb") as stream:
-            np.savez(stream, **arrays, **{HEADER: np.array(json.dumps(header))})
+            np.savez(stream, **arrays)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={_describe(value)}" for name, value in self._stored().items())

@@ -18,7 +18,7 @@ class Solution(Result, kind="core.solution"):
     """A trajectory y(t).
 
     Attributes:
-        t: the times, (T,), in float64.
+        t: the times, (T,).
         y: the state, (T, *batch, ...).
         residual: the problem's own measure of error, (T, *batch), measured from `y`; None if it has none.
         errors: the norms of the model's error functions by name, each (T, *batch).

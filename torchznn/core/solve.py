@@ -13,7 +13,7 @@ from torchznn.core.flow import Flow, Settings
 from torchznn.core.integrate import integrate
 from torchznn.core.signals import signals_of
 from torchznn.core.solution import Solution
-from torchznn.core.tensors import as_tensor, as_times, choice, count, positive
+from torchznn.core.tensors import as_tensor, as_times, choice, count, own_dtype, positive
 
 TOLERANCES = {torch.float64: (1e-8, 1e-10), torch.float32: (1e-5, 1e-6)}
 
@@ -136,4 +136,6 @@ def solve(
         breakpoints=(*declared, *(time for signal in signals for time in signal.breakpoints(start, stop))),
         progress=progress,
     )
-    return system.evolve(state, times.to(lead.device), settings)
+    solution = system.evolve(state, times.to(lead.device), settings)
+    solution.t = solution.t.to(own_dtype(t) or torch.float64)
+    return solution

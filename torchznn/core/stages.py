@@ -63,6 +63,3 @@ class Stages:
         """An estimate of the Jacobian's largest eigenvalue, from dopri5's two evaluations at a step's end."""
         (y0, f0), (y1, f1) = self._recent
         return float(self.flow.norm(f1 - f0) / self.flow.norm(y1 - y0))
-
-    def can_linearize(self, y: Tensor) -> bool:
-        return False

@@ -1,0 +1,117 @@
+"""Pseudoinverses that know their rank."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+# In float64 the normal equations lose at most four digits below this squared condition number.
+_WELL_CONDITIONED = 1e4
+
+
+def frobenius(x: Tensor) -> Tensor:
+    """The norm over the last two dimensions."""
+    if x.is_complex():
+        return torch.linalg.vector_norm(torch.view_as_real(x.resolve_conj()), dim=(-3, -2, -1))
+    return torch.linalg.vector_norm(x, dim=(-2, -1))
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def sandwich(left: Tensor | None, middle: Tensor, right: Tensor | None) -> Tensor:
+    """left @ middle @ right, where None stands for the identity."""
+    if right is not None:
+        middle = middle @ right
+    return middle if left is None else left @ middle
+
+
+def blocks(rows: list[list[Tensor]]) -> Tensor:
+    """A block matrix whose blocks' batch dimensions broadcast."""
+    batch = torch.broadcast_tensors(*(block.new_empty(*block.shape[:-2], 0) for row in rows for block in row))
+    shape = batch[0].shape[:-1]
+    return torch.cat([torch.cat([block.expand(*shape, -1, -1) for block in row], -1) for row in rows], -2)
+
+
+class Factor:
+    """The pseudoinverse of matrices (..., m, n), by the cheapest method whose error scales with cond(A).
+
+    Args:
+        matrix: A.
+        rank: the rank that each matrix is meant to have. The pseudoinverse keeps that many singular values,
+            so it has a pole where the rank drops instead of a quiet jump. By default it is measured.
+        eps: the rounding error of A's entries, if it is larger than that of its dtype.
+
+    Attributes:
+        pinv: A†, (..., n, m).
+        rank: (...).
+        full: whether every matrix has rank min(m, n).
+        log_volume: the sum of the logarithms of the singular values kept; NaN where the rank is not as meant.
+    """
+
+    pinv: Tensor
+
+    def __init__(self, matrix: Tensor, rank: Tensor | None = None, eps: float = 0.0) -> None:
+        self.matrix = matrix
+        self._size = min(matrix.shape[-2:])
+        self._tolerance = (8 + math.sqrt(sum(matrix.shape[-2:]))) * max(eps, torch.finfo(matrix.dtype).eps)
+        self.full = (rank is None or bool((rank == self._size).all())) and self._triangular()
+        if not self.full:
+            self._singular(rank)
+
+    def _triangular(self) -> bool:
+        """Cholesky for well-conditioned matrices, else QR; False if one of them may be rank-deficient."""
+        wide = self.matrix.shape[-2] < self.matrix.shape[-1]
+        tall = self.matrix.mH if wide else self.matrix
+        size = frobenius(tall.detach())
+        inverse = None
+        if tall.real.dtype == torch.float64:
+            triangle, failed = torch.linalg.cholesky_ex(tall.mH @ tall)
+            root = torch.linalg.solve_triangular(triangle, identity(self._size, tall), upper=False)
+            if ((size * frobenius(root.detach())).square() + 1e300 * failed.double()).max() < (
+                _WELL_CONDITIONED * self._size
+            ):
+                inverse = (root.mH @ root) @ tall.mH
+        if inverse is None:
+            basis, triangle = torch.linalg.qr(tall)
+            inverse = torch.linalg.solve_triangular(triangle, basis.mH, upper=True)
+            if not (size * frobenius(inverse.detach())).max() * self._tolerance < 1:
+                return False
+        self.pinv = inverse.mH if wide else inverse
+        self._diagonal = triangle.detach().diagonal(dim1=-2, dim2=-1)
+        return True
+
+    def _singular(self, rank: Tensor | None) -> None:
+        matrix = self.matrix
+        finite = matrix.isfinite().all(-1, keepdim=True).all(-2, keepdim=True)
+        left, values, right = torch.linalg.svd(matrix.detach().where(finite, 0), full_matrices=False)
+        floor = self._tolerance * values[..., :1]
+        self.rank = (values > floor).sum(-1) if rank is None else rank.expand(values.shape[:-1])
+        kept = torch.arange(self._size, device=matrix.device) < self.rank[..., None]
+        self.full = bool(kept.all())
+        # The gap between the two thresholds keeps rounding error from passing for a change of rank.
+        as_meant = torch.where(kept, values > floor / 4, values <= floor * 8).all(-1)
+        self.log_volume = values.where(kept, 1).log().sum(-1).where(as_meant, math.nan)
+        inverse = right.mH * values.reciprocal().where(kept, 0)[..., None, :] @ left.mH
+        inverse = inverse.where(finite, math.nan)
+        if matrix.requires_grad:
+            # The SVD has no derivative at repeated singular values; the pseudoinverse has, at constant rank.
+            inverse = inverse + pinv_rate(matrix.detach(), matrix - matrix.detach(), inverse)
+        self.pinv = inverse
+
+    @functools.cached_property
+    def rank(self) -> Tensor:
+        return torch.full(self.matrix.shape[:-2], self._size, device=self.matrix.device)
+
+    @functools.cached_property
+    def log_volume(self) -> Tensor:
+        return self._diagonal.abs().log().sum(-1)
+
+
+def pinv_rate(matrix: Tensor, rate: Tensor, pinv: Tensor) -> Tensor:
+    """The derivative of A† at constant rank, given A, A' and A†."""
+    tall_part = pinv @ (pinv.mH @ rate.mH)
+    wide_part = rate.mH @ pinv.mH @ pinv
+    return tall_part - (tall_part @ matrix + pinv @ rate) @ pinv + wide_part - pinv @ (matrix @ wide_part)

@@ -1,0 +1,42 @@
+"""A problem's matrices at some times, with the factorisations that have been made of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from torchznn.core.linalg import Factor
+
+
+@dataclass
+class Coefficients:
+    """Matrices (T, *batch, r, c) by name; T is 1 for a constant one, and one that is left out is None.
+
+    Attributes:
+        t: the times, (T,).
+        values: the matrices.
+        rates: their time derivatives, if they were asked for.
+        ranks: the ranks at the start of the run, which must not change.
+        eps: the rounding error of the least precise signal.
+        factors: every factorisation made so far. Their volumes tell whether a matrix turns singular.
+    """
+
+    t: Tensor
+    values: dict[str, Tensor]
+    rates: dict[str, Tensor] = field(default_factory=dict)
+    ranks: dict[str, Tensor] = field(default_factory=dict)
+    eps: float = 0.0
+    factors: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values.get(name)
+
+    def factor(self, name: str, matrix: Tensor | None = None, rank: Tensor | None = None) -> Factor:
+        """The factorisation of a coefficient, or of another `matrix` under a name that messages can use."""
+        if name not in self.factors:
+            rank = self.ranks.get(name) if rank is None else rank
+            self.factors[name] = Factor(self.values[name] if matrix is None else matrix, rank, self.eps)
+        return self.factors[name]
+
+    def pinv(self, name: str) -> Any:
+        return self.factor(name).pinv if name in self.values else None

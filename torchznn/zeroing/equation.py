@@ -1,0 +1,259 @@
+"""Any problem, from its error function alone."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.derivatives import difference_rate, has_other_leaves
+from torchznn.core.errors import InputError, TorchZNNError
+from torchznn.core.functions import PROBE_TIMES, FullPrecision
+from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.linalg import Factor
+from torchznn.core.signals import Constant
+from torchznn.core.tensors import as_tensor, count, own_dtype
+from torchznn.zeroing.coefficients import Coefficients
+from torchznn.zeroing.laws import Drive
+from torchznn.zeroing.problem import Problem, matrix_shape
+from torchznn.zeroing.stages import Stage, States
+
+MAX_UNKNOWNS = 4096
+
+
+class _Implicit(Stage):
+    """y' = J†(law − ∂E/∂t), with J = ∂E/∂y over real and imaginary parts."""
+
+    is_residual = True
+
+    def __init__(self, problem: "Equation") -> None:
+        super().__init__(problem.shape, problem.error_shape)
+        self.problem = problem
+        self.rank: Tensor | None = None
+        self.regular = False
+
+    def check(self, c: Coefficients, states: States) -> None:
+        with torch.no_grad():
+            y = states["Y"][0]
+            error, jacobian, drift = self.problem.linearize(c.t[0], y)
+            if not (error.isfinite().all() and drift.isfinite().all()):
+                raise InputError(f"The error function or its derivative is not finite at the start, t = {c.t[0]:.6g}.")
+            # Differences leave noise that would pass for rank.
+            eps = 0.0 if self.problem.visible else 1e-11
+            factor = Factor(jacobian, eps=eps)
+            if not factor.full:
+                nudge = (
+                    torch.arange(1, y.shape[-2] * y.shape[-1] + 1, device=y.device).square().sin().view(y.shape[-2:])
+                )
+                nearby = self.problem.linearize(c.t[0] + 1e-3, y + 1e-2 * (1 + y.abs()) * nudge.to(y))[1]
+                if (Factor(nearby, eps=eps).rank > factor.rank).any() or not factor.rank.all():
+                    raise InputError(
+                        f"The Jacobian of the error function is singular at the start, t = {c.t[0]:.6g}, so the law "
+                        "does not say where to go. Give another y0."
+                    )
+        self.rank = factor.rank.max() if (factor.rank == factor.rank.max()).all() else None
+        self.regular = factor.full and jacobian.shape[-2] <= jacobian.shape[-1]
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        return self.problem.mismatch(c, states["Y"])
+
+    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+        return (c.t,)
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        y = states["Y"]
+        error, jacobian, drift = self.problem.linearize(frame[0], y)
+        push = as_real(drive(error) - drift).reshape(*jacobian.shape[:-1], 1)
+        if self.regular and jacobian.shape[-2] == jacobian.shape[-1]:
+            rate = torch.linalg.solve_ex(jacobian, push).result
+        else:
+            rate = Factor(jacobian, self.rank).pinv @ push
+        return from_real(rate.reshape(as_real(y).shape), y)
+
+    def invertible(self, c: Coefficients, states: States) -> bool:
+        return self.regular
+
+
+class Equation(Problem):
+    """E(t, y) = 0 for any differentiable function. Its residual is ‖E‖.
+
+    `tz.ZNN` follows the branch of solutions that the start leads to. The derivatives are exact where the function
+    is pure torch, and come from differences where it uses math, NumPy or `torch.tensor([...])`.
+
+    Args:
+        function: E(t, y), for a 0-dim time and one unknown; batches of starts and gains are mapped over it.
+            E may have any shape.
+        shape: of y, with at most 4,096 entries.
+        start: the default start; the identity for a square matrix, and ones otherwise.
+        solution: a function of time that `solution` calls, if you know the answer.
+
+    >>> root = tz.Equation(lambda t, x: x**2 - (4 + t), shape=(1,))
+    >>> round(tz.solve(tz.ZNN(root), None, [0.0, 5.0]).y[-1].item(), 6)
+    3.0
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Tensor, Tensor], Any],
+        shape: Sequence[int] | int,
+        start: Any = None,
+        solution: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(function):
+            raise InputError(f"Equation takes a function E(t, y); got {function!r:.80}.")
+        self.function, self._solution = function, solution
+        self.shape = tuple(count(size, "Each size in shape") for size in ([shape] if isinstance(shape, int) else shape))
+        if math.prod(self.shape) > MAX_UNKNOWNS:
+            raise InputError(
+                f"Equation forms a dense Jacobian and takes at most {MAX_UNKNOWNS:,} unknowns; shape {self.shape} has "
+                f"{math.prod(self.shape):,}. MatrixEquation, Sylvester and the other ready-made problems have no limit."
+            )
+        if start is None:
+            square = len(self.shape) == 2 and self.shape[0] == self.shape[1]
+            start = (torch.eye(self.shape[0], device="cpu") if square else torch.ones(self.shape, device="cpu")).long()
+        self._widen = False
+        self._probe(self.as_state(as_tensor(start, "start"), "start").reshape(-1, *self.shape)[0], start)
+
+    def _probe(self, y: Tensor, start: Any) -> None:
+        """Find the dtype and device in which the function works, and what autograd can see of it."""
+        failure: Exception | None = None
+        devices = [y.device, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
+        reals = [own_dtype(start) or torch.float64, torch.float32]
+        dtypes = (
+            [dtype.to_complex() for dtype in reals] if y.is_complex() else [*reals, *(x.to_complex() for x in reals)]
+        )
+        trials = [(time, device, dtype) for time in PROBE_TIMES for device in devices for dtype in dtypes]
+        for time, device, dtype in trials:
+            t, point = torch.tensor(time + 0.0137, dtype=torch.float64, device=device), y.to(device, dtype) * 1.0123
+            for self._widen in (dtype.to_real() == torch.float64, False):
+                try:
+                    error = self._call(t, point)
+                except Exception as raised:
+                    failure = failure or raised
+                    continue
+                with contextlib.suppress(Exception):
+                    widen, self._widen = self._widen, False
+                    widen = widen and not torch.equal(error.nan_to_num(), self._call(t, point).nan_to_num())
+                self._widen = widen
+                self.error_shape = tuple(error.shape)
+                value = as_tensor(start, "start").to(device, torch.promote_types(dtype, error.dtype))
+                self.default_start = Constant(value, "start")
+                self.default_start._adaptable = own_dtype(start) is None and self._follows_state(t, point)
+                self._classify(t, point.to(value.dtype))
+                return
+        if isinstance(failure, TorchZNNError):
+            raise failure
+        raise InputError(f"The error function fails for a time and a y of shape {self.shape}: {failure!r}") from failure
+
+    def _follows_state(self, t: Tensor, y: Tensor) -> bool:
+        with contextlib.suppress(Exception):
+            return (
+                own_dtype(self.function(t.float(), y.to(torch.complex64 if y.is_complex() else torch.float32)))
+                != torch.float64
+            )
+        return False
+
+    def _classify(self, t: Tensor, y: Tensor) -> None:
+        """`visible` holds the arguments that autograd follows: "ty", "y" or none. vmap refuses the others."""
+        y = y.reshape(matrix_shape(self.shape))
+        with torch.no_grad():
+            self.visible = ""
+            rough = self.linearize(t, y)
+            for self.visible in ("ty", "y"):
+                with contextlib.suppress(Exception):
+                    exact = self.linearize(t, y)
+                    scale = sum(part.abs().nan_to_num().max() for part in rough)
+                    gap = max((a - b).abs().nan_to_num().max() for a, b in zip(exact, rough, strict=True))
+                    if gap <= torch.finfo(y.dtype).eps ** 0.3 * scale:
+                        return
+            self.visible = ""
+
+    @property
+    def constant(self) -> bool:
+        return False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * math.prod(self.error_shape)
+
+    def placement(self, *others: Any) -> tuple[torch.dtype, torch.device]:
+        return super().placement(self.default_start, *others)
+
+    def _call(self, t: Tensor, y: Tensor) -> Tensor:
+        with FullPrecision() if self._widen else contextlib.nullcontext():
+            error = self.function(t.to(y.real.dtype), y)
+        return error if isinstance(error, Tensor) else as_tensor(error, "The error", finite=False)
+
+    def _many(self, t: Tensor, y: Tensor) -> Tensor:
+        """E (K, M) for unknowns (K, ...) at one time, or at times (K,)."""
+        y = y.reshape(len(y), *self.shape)
+        if "t" in self.visible or (self.visible and not t.ndim):
+            errors = torch.vmap(self._call, (0 if t.ndim else None, 0))(t, y)
+        else:
+            errors = torch.stack([self._call(*pair) for pair in zip(t.expand(len(y)), y, strict=True)])
+        return errors.to(y.dtype).reshape(len(y), -1)
+
+    def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
+        t = c.t.view(*c.t.shape, *[1] * (y.ndim - 2 - c.t.ndim)).expand(y.shape[:-2]).reshape(-1)
+        return self._many(t, y.reshape(len(t), -1)).view(*y.shape[:-2], *matrix_shape(self.error_shape))
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """E, its real Jacobian (*batch, M, N) and ∂E/∂t, for unknowns (*batch, r, c) at one time."""
+        batch, members = y.shape[:-2], y.reshape(-1, y.shape[-2] * y.shape[-1])
+        eps = torch.finfo(y.dtype).eps
+        drift: Tensor | None = None
+        if self.visible:
+            error, jacobian, drift = self._backward(t, members)
+        else:
+            error = self._many(t, members)
+            real = as_real(members)
+            units = torch.eye(real[0].numel(), dtype=real.dtype, device=y.device).view(-1, *real.shape[1:])
+            units = from_real(units, y)
+
+            def moved(steps: Tensor) -> Tensor:
+                points = members[:, None] + steps.to(real).view(-1, 1, 1, 1) * units
+                return as_real(self._many(t, points.flatten(0, 2))).reshape(*points.shape[:3], -1)
+
+            jacobian = difference_rate(moved, t.new_zeros(1), eps)[0].mT
+        if drift is None:
+            drift = difference_rate(lambda times: torch.stack([self._many(x, members) for x in times]), t[None], eps)[0]
+        shape = (*batch, *matrix_shape(self.error_shape))
+        return error.reshape(shape), jacobian.reshape(*batch, *jacobian.shape[-2:]), drift.reshape(shape)
+
+    def _backward(self, t: Tensor, members: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """One copy of the unknown for each real entry of E, so that one backward pass gives every row."""
+        size, rows = len(members), math.prod(self.error_shape) * (2 if members.is_complex() else 1)
+        wanted = torch.is_grad_enabled()
+        with torch.enable_grad():
+            copies = members.repeat_interleave(rows, 0).requires_grad_()
+            inputs = [copies, *([t.detach().repeat(size * rows).requires_grad_()] if "t" in self.visible else [])]
+            errors = self._many(inputs[1] if len(inputs) > 1 else t, copies)
+            wanted = wanted and (members.requires_grad or has_other_leaves([errors], inputs))
+            picked = as_real(errors).reshape(size, rows, rows).diagonal(dim1=1, dim2=2).sum()
+            found = torch.autograd.grad(picked, inputs, create_graph=wanted, materialize_grads=True)
+        error = errors[::rows] if wanted else errors.detach()[::rows]
+        jacobian = as_real(found[0]).reshape(size, rows, -1)
+        if len(found) == 1:
+            return error, jacobian, None
+        return error, jacobian, from_real(found[1].to(jacobian.dtype).view(as_real(error).shape), error)
+
+    def zeroing_stage(self) -> Stage:
+        return _Implicit(self)
+
+    def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
+        if c.t.ndim:
+            return torch.stack([self.gradient(Coefficients(t, {}), row) for t, row in zip(c.t, y, strict=True)])
+        error, jacobian, _ = self.linearize(c.t, y)
+        pulled = as_real(error).reshape(*jacobian.shape[:-2], 1, -1) @ jacobian
+        return from_real(pulled.reshape(as_real(y).shape), y)
+
+    def direct(self, c: Coefficients) -> Tensor:
+        if self._solution is None:
+            raise InputError("An Equation has no direct solution of its own; give it one with solution=lambda t: ...")
+        return torch.stack([self.as_state(as_tensor(self._solution(t), "solution"), "solution") for t in c.t])
+
+    def start(self, c: Coefficients, like: Tensor) -> Tensor:
+        return self.as_state(self.default_start.value.to(like), "start")

@@ -1,0 +1,129 @@
+"""A network's own differential equation."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.flow import Flow, Linearization, Settings, Step
+from torchznn.core.jacobians import as_real, dense_jacobian
+from torchznn.zeroing.laws import Drive
+from torchznn.zeroing.stages import States
+
+if TYPE_CHECKING:
+    from torchznn.zeroing.network import Network
+
+# Up to this many numbers the exact Jacobian is cheaper than the iterations that an approximate one needs.
+_SMALL = 48
+
+
+class NetworkFlow(Flow):
+    """The field on a packed state. Coefficients are evaluated and factorised for a whole step at once."""
+
+    def __init__(
+        self, network: "Network", y: Tensor, ranks: dict[str, Tensor] | None = None, settings: Settings | None = None
+    ) -> None:
+        super().__init__(self._rate, y.ndim - 2)
+        self.network, self.dtype, self.ranks, self.settings = network, y.dtype, ranks, settings
+        self.law, self.stages, self.problem = network.law, network.stages, network.problem
+        self.layer = 100 * settings.atol if settings else torch.finfo(y.dtype).eps ** 0.5
+        self.settled: dict[str, Tensor] = {}
+        self._moving = any(stage.zeroing for stage in self.stages)
+        self._latches = self.law.steep and self.law.pure and self._moving
+
+    def frames(self, t: Tensor) -> Sequence[Any]:
+        c = self.problem.coefficients(t, self.dtype, self.batch_dims, self.ranks, rates=self._moving)
+        size = len(t)
+
+        def by_time(part: Tensor | None) -> Sequence[Tensor | None]:
+            return [None] * size if part is None else part.unbind() * (size // len(part))
+
+        prepared = [zip(*map(by_time, stage.prepare(c)), strict=True) for stage in self.stages]
+        return list(zip(self.network.moments(t, self.dtype), *prepared, strict=True))
+
+    def rates(self, frame: Any, states: States, secant: bool = False) -> dict[str, Tensor]:
+        moment, *prepared = frame
+        rates: dict[str, Tensor] = {}
+        for stage, own in zip(self.stages, prepared, strict=True):
+            names = self.network.integrals[stage.name]
+            integrals = [states[name] for name in names]
+            # Noise disturbs the main error alone.
+            now = moment if stage.name == "Y" else moment._replace(noise=None)
+            drive = Drive(self.law, now, integrals, self.layer, self.settled.get(stage.name), secant)
+            rates[stage.name] = stage.rate(own, states, rates, drive)
+            rates.update(zip(names, [drive.error, *integrals], strict=False))
+        return rates
+
+    def _rate(self, frame: Any, y: Tensor, secant: bool = False) -> Tensor:
+        return self.network.pack(self.rates(frame, self.network.unpack(y), secant))
+
+    def restart(self, t: float, y: Tensor) -> None:
+        self.settled = {}
+        self._settle(t, y, 0.0)
+
+    def accept(self, step: Step) -> bool:
+        # Read just before the step's end, which may be a breakpoint.
+        return self._settle(step.end - 2e-14 * max(abs(step.end), 1), step.y, step.end - step.start)
+
+    @torch.no_grad()
+    def _settle(self, t: float, y: Tensor, dt: float) -> bool:
+        """Hand errors that have reached zero to the linear law, on which a solver does not chatter."""
+        if not self._latches or self.settings is None:
+            return False
+        if len(self.settled) == len(self.stages) and all(mask.all() for mask in self.settled.values()):
+            return False
+        time = y.new_full((1,), t, dtype=torch.float64)
+        c = self.problem.coefficients(time, self.dtype, self.batch_dims, self.ranks)
+        signs = torch.arange(y.shape[-2] * y.shape[-1], device=y.device).square().sin().sign().view(y.shape[-2:])
+        nudged = y + signs.to(y) * (self.settings.atol + self.settings.rtol * y.abs())
+        states, nearby = self.network.unpack(y[None]), self.network.unpack(nudged[None])
+        moment, changed = self.network.moments(time, self.dtype)[0], False
+        for stage in self.stages:
+            error = stage.error(c, states)[0]
+            size, dims = as_real(error).abs(), tuple(range(self.batch_dims, as_real(error).ndim))
+            tolerance = as_real(stage.error(c, nearby)[0] - error).abs().amax(dims, keepdim=True) + self.layer
+            reach = dt * as_real(Drive(self.law, moment, layer=self.layer)(error)).abs()
+            settled = (size <= tolerance) | ((size <= 100 * tolerance) & (size <= reach))
+            if not stage.invertible(c, states):
+                # The entries are coupled, and one may pass through zero while the others still move.
+                settled = settled.all(dims, keepdim=True)
+            before = self.settled.get(stage.name, torch.zeros_like(settled))
+            changed |= bool((settled & ~before).any())
+            self.settled[stage.name] = settled | before
+        return changed
+
+    def _structured(self, y: Tensor) -> bool:
+        size = math.prod(as_real(y).shape[self.batch_dims :])
+        exact = self.law.linear and self.law.order == 0 and len(self.stages) == 1
+        return self.network.has_modes and (size > _SMALL if exact else not Flow.can_linearize(self, y))
+
+    def can_linearize(self, y: Tensor) -> bool:
+        return self._structured(y) or super().can_linearize(y)
+
+    def linearize(self, frame: Any, y: Tensor) -> Linearization:
+        if not self._structured(y):
+            return dense_jacobian(functools.partial(self._rate, frame, secant=True), y, self.batch_dims)
+        moment, *prepared = frame
+        modes = {stage.name: stage.modes(own) for stage, own in zip(self.stages, prepared, strict=True)}
+        c = self.problem.coefficients(moment.t[None], self.dtype, self.batch_dims, self.ranks)
+        states, slopes = self.network.unpack(y[None]), {}
+        for stage in self.stages:
+            # One slope for all entries: the steepest, for which the iteration cannot overshoot.
+            drive = Drive(self.law, moment, layer=self.layer, settled=self.settled.get(stage.name))
+            error = stage.error(c, states)[0] + self.layer * 1e-3
+            slopes[stage.name] = (drive.feedback(error) / error).abs().amax((-2, -1), keepdim=True)
+
+        def shifted(shift: float) -> Callable[[Tensor], Tensor]:
+            def solve(b: Tensor) -> Tensor:
+                parts = {}
+                for name, part in self.network.unpack(b).items():
+                    own = modes.get(name)
+                    parts[name] = own.scale(1 / (shift + slopes[name] * own.rates), part) if own else part / shift
+                return self.network.pack(parts)
+
+            return solve
+
+        return shifted

@@ -1,0 +1,117 @@
+"""The interface of one state with its error function. A network is a few of these and a law."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.core.linalg import sandwich
+from torchznn.zeroing.coefficients import Coefficients
+from torchznn.zeroing.laws import Drive
+
+if TYPE_CHECKING:
+    from torchznn.zeroing.problem import Problem
+
+States = Mapping[str, Tensor]
+
+
+class Modes(NamedTuple):
+    """The map Y ↦ U (rates ⊙ (Uᵀ Y V)) Vᵀ with unitary U and V, where None stands for the identity."""
+
+    left: Tensor | None
+    rates: Tensor
+    right: Tensor | None
+
+    def scale(self, factors: Tensor, y: Tensor) -> Tensor:
+        """Multiply each mode of `y` by its factor."""
+        return sandwich(self.left, factors * sandwich(adjoint(self.left), y, self.right), adjoint(self.right))
+
+
+def adjoint(matrix: Tensor | None) -> Any:
+    return None if matrix is None else matrix.mH
+
+
+class Stage:
+    """A state and the error that steers it. Both are held as matrices, vectors as columns.
+
+    A stage may depend on the states of earlier ones. Methods that take `Coefficients` work on many times at once.
+    """
+
+    name, error_name = "Y", "E"
+    #: Whether the state follows the law exactly, so that a zero error stays zero.
+    zeroing = True
+    #: Whether the norm of the error is the problem's residual.
+    is_residual = False
+    #: Whether `recover` inverts matrices that depend on other states.
+    nested = False
+
+    def __init__(self, shape: tuple[int, ...], error_shape: tuple[int, ...] | None = None) -> None:
+        self.shape = shape
+        self.error_shape = shape if error_shape is None else error_shape
+
+    def start(self, c: Coefficients) -> Tensor | None:
+        """The default start, unless the problem gives it."""
+        return None
+
+    def check(self, c: Coefficients, states: States) -> None:
+        """Refuse a start at which the stage cannot work."""
+
+    def watch(self, c: Coefficients) -> None:
+        """Factorise the matrices whose rank must not change."""
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        raise TypeError(f"{type(self).__name__} must define error.")
+
+    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+        """Everything in `rate` that depends on time alone, each (T, ...)."""
+        raise TypeError(f"{type(self).__name__} must define prepare.")
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        """The state's derivative, given one time of `prepare` and the derivatives of earlier states."""
+        raise TypeError(f"{type(self).__name__} must define rate.")
+
+    def invertible(self, c: Coefficients, states: States) -> bool:
+        """Whether the error fixes the state, so that each entry of it follows the law on its own."""
+        return False
+
+    #: (c, earlier states, E) ↦ the state whose error is E, where the error is affine. None stands for E = 0.
+    recover: Callable[[Coefficients, States, Tensor | None], Tensor] | None = None
+
+    def modes(self, frame: Any) -> Modes | None:
+        """The stiff part of the rate's Jacobian under the linear law, divided by −γ, if it has this form."""
+        return None
+
+
+class Descent(Stage):
+    """y' = law(∇), with ∇ the gradient of half the problem's squared residual."""
+
+    zeroing = False
+
+    def __init__(self, problem: "Problem") -> None:
+        super().__init__(problem.state_shape)
+        self.problem = problem
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        return self.problem.gradient(c, states["Y"])
+
+    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+        return c.t, *c.values.values()
+
+    def _coefficients(self, frame: Any) -> Coefficients:
+        return Coefficients(frame[0], dict(zip(self.problem.names, frame[1:], strict=True)))
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        return drive(self.error(self._coefficients(frame), states))
+
+    def modes(self, frame: Any) -> Modes | None:
+        return self.problem.modes(self._coefficients(frame))
+
+
+def require_full_rank(c: Coefficients, name: str, user: str, advice: str) -> None:
+    if name in c.values and not (factor := c.factor(name)).full:
+        rows, columns = c[name].shape[-2:]
+        raise InputError(
+            f"{user} needs {name} to have full rank, but {name} ({rows} x {columns}) is singular, with rank "
+            f"{int(factor.rank.min())} at t = {c.t[0]:.6g}. {advice}"
+        )
