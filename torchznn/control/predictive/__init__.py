@@ -1,0 +1,5 @@
+"""Predictive control on a learned model or a known plant."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,212 @@
+"""A model as the optimiser sees it: all stages of all plans at once, in NumPy.
+
+A path (B, P + H, nu + ny) has a row for each stage: the input, and the output that follows it. P rows of history
+come first. Whatever the lags, a stage then depends on one unbroken window of the flattened path, which ends at its
+own input. At a controller's sizes the calls are most of the cost, and NumPy's cost a third of torch's.
+"""
+
+import contextlib
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from torchznn.core.errors import SolverError
+from torchznn.core.results import to_numpy
+from torchznn.learning.discrete import OneShot
+from torchznn.learning.plants import Plant
+from torchznn.learning.stepper import Stepper
+
+# A fit leaves a small weight on u[k] even where the plant has none. A real one is at least this share of the largest.
+_FEEDTHROUGH_SHARE = 0.2
+
+
+def to_array(value: Tensor) -> ndarray:
+    return to_numpy(value).astype(np.float64, copy=False)
+
+
+def output_units(model: Stepper) -> ndarray:
+    """The width of each output's training range, or 1 where there is none."""
+    span = getattr(model, "output_range", None)
+    width = np.ones(model.outputs) if span is None else to_array(span[1] - span[0])
+    return np.where(np.isfinite(width) & (width > 0), width, 1.0)
+
+
+def acts_at_once(model: Stepper, y: Tensor, u: Tensor) -> bool:
+    """Whether u[k] really moves y[k], judged at rest at y (B, ny) and u (B, nu)."""
+    if not model.feedthrough or model.input_lags == 1:
+        return model.feedthrough
+    windows = (x[:, None].expand(-1, lags, -1) for x, lags in ((y, model.output_lags), (u, model.input_lags)))
+    by_inputs = to_array(model.linearize(*windows)[1])[..., model.output_lags * model.outputs :]
+    slopes = (by_inputs / output_units(model)[:, None]).reshape(-1, model.input_lags, model.inputs)
+    sizes = np.linalg.norm(slopes, axis=0)
+    return bool((sizes[-1] > _FEEDTHROUGH_SHARE * sizes.max(0)).any())
+
+
+class Dynamics:
+    """Evaluates `model` on windows of paths.
+
+    If the model has feedthrough and `at_once` is false, the plant's output was logged before the input of the same
+    row could act. The held input then fills both of the newest places in the model's window.
+    """
+
+    def __init__(
+        self, model: Stepper, at_once: bool, batch: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.model, self.batch, self.dtype, self.device = model, batch, dtype, device
+        self.nu, self.ny = nu, ny = model.inputs, model.outputs
+        self.stage = stage = nu + ny
+        held = model.feedthrough and not at_once and model.input_lags > 1
+        lags, self.input_lags = model.output_lags, model.input_lags - held
+        self.past = max(lags, self.input_lags - 1)
+        places = np.arange((self.past + 1) * stage).reshape(-1, stage)
+        inputs = places[-self.input_lags :, :nu]
+        columns = np.concatenate([places[-lags - 1 : -1, nu:], inputs, inputs[-1:][:held]], None)
+        #: Where the first stage's window starts in the flattened path, and its length.
+        self.start = int(columns.min())
+        self.width = self.past * stage + nu - self.start
+        self._columns = columns - self.start
+        self._spread = np.eye(self.width)[self._columns]
+        #: The rounding error of one evaluation.
+        self.eps = torch.finfo(dtype).eps
+        self.limits = None if model.limits is None else to_array(model.limits)
+        if self.limits is not None:
+            rows = np.concatenate([np.full((2, nu), np.inf) * [[-1], [1]], self.limits], 1)
+            self._low, self._high = np.tile(rows, self.past + 1)[:, self.start : self.start + self.width]
+
+    def clamp(self, y: ndarray) -> ndarray:
+        return y if self.limits is None else np.minimum(np.maximum(y, self.limits[0]), self.limits[1])
+
+    def windows(self, path: ndarray) -> ndarray:
+        """The windows (B, H, width) of all stages."""
+        places = _window_places(self.start, self.width, self.stage, path.shape[1] - self.past)
+        return path.reshape(len(path), -1).take(places, 1)
+
+    def advance(self, path: ndarray, members: ndarray) -> ndarray:
+        """The outputs (B, H, ny) before the clamp. `members` says which of the batch these B are."""
+        return self._advance(self._clamped(self.windows(path)), members)
+
+    def roll_out(self, path: ndarray, members: ndarray, offset: ndarray) -> None:
+        """Fill in the outputs stage by stage, with NaN from where a plant cannot be integrated."""
+        path[:, self.past :, self.nu :] = np.nan
+        with contextlib.suppress(SolverError):
+            for row in range(self.past, path.shape[1]):
+                path[:, row : row + 1, self.nu :] = self.advance(path[:, row - self.past : row + 1], members) + offset
+
+    def linearize(self, path: ndarray, members: ndarray, curved: bool = False) -> tuple[ndarray, ndarray, ndarray]:
+        """`advance`, its Jacobians (B, H, ny, width), and its second derivatives (B, H, ny, nu²) by the input.
+
+        The last have no columns unless `curved`. Outputs are clamped where they are fed back but not where they are
+        predicted, so that a plan still has a slope to follow out of saturation.
+        """
+        windows = self.windows(path)
+        inside = self._clamped(windows)
+        values, jacobians, bends = self._linearize(inside, members, curved)
+        if inside is not windows and (outside := inside != windows).any():
+            jacobians *= ~outside[:, :, None]
+        return values, jacobians, bends
+
+    def _clamped(self, windows: ndarray) -> ndarray:
+        return windows if self.limits is None else np.minimum(np.maximum(windows, self._low), self._high)
+
+    def _advance(self, windows: ndarray, members: ndarray) -> ndarray:
+        with torch.no_grad():
+            return self._returned(self.model.advance(*self._arguments(windows, members)), members)
+
+    def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ndarray, ndarray]:
+        (size, horizon, _), nu, ny = windows.shape, self.nu, self.ny
+        nudges = math.sqrt(self.eps) * (1 + np.abs(windows[..., -nu:]))
+        copies = np.repeat(windows[:, None], 1 + nu * curved, 1)
+        for i in range(nu * curved):
+            copies[:, 1 + i, :, i - nu] += nudges[..., i]
+        arguments = self._arguments(copies.reshape(size, -1, self.width), members)
+        try:
+            values, jacobians = (self._returned(x, members) for x in self.model.linearize(*arguments))
+        except SolverError:
+            # A trial plan may lead where a plant cannot be integrated; that rejects the trial.
+            nothing = np.full((size, horizon, ny, self.width + 1 + nu * nu * curved), np.nan)
+            return nothing[..., 0], nothing[..., 1 : 1 + self.width], nothing[..., 1 + self.width :]
+        jacobians = (jacobians @ self._spread).reshape(size, -1, horizon, ny, self.width)
+        changes = np.moveaxis(jacobians[:, 1:, ..., -nu:] - jacobians[:, :1, ..., -nu:], 1, -1)
+        bends = changes / nudges[:, :, None, None, : nu * curved]
+        return (
+            values[:, :horizon],
+            jacobians[:, 0],
+            np.nan_to_num(bends, posinf=0, neginf=0).reshape(size, horizon, ny, -1),
+        )
+
+    @property
+    def _whole(self) -> bool:
+        # A plant's field may hold a parameter for each member, so it always gets the whole batch in its shape.
+        return isinstance(self.model, Plant)
+
+    def _arguments(self, windows: ndarray, members: ndarray) -> tuple[Tensor, Tensor]:
+        x = windows[..., self._columns].swapaxes(0, 1)
+        if self._whole:
+            whole = np.repeat(x[:, :1], math.prod(self.batch), 1)
+            whole[:, members] = x
+            x = whole.reshape(len(x), *self.batch, -1)
+        flat, split = torch.from_numpy(x).to(self.device, self.dtype), self.model.output_lags * self.ny
+        return flat[..., :split].unflatten(-1, (-1, self.ny)), flat[..., split:].unflatten(-1, (-1, self.nu))
+
+    def _returned(self, result: Tensor, members: ndarray) -> ndarray:
+        array = to_array(result)
+        if self._whole:
+            array = array.reshape(len(array), -1, *array.shape[1 + len(self.batch) :])[:, members]
+        return array.swapaxes(0, 1)
+
+
+class FoldedDynamics(Dynamics):
+    """For a step V tanh(W x + b) + A x + c, each derivative is one product with a constant matrix."""
+
+    def __init__(self, weights: tuple[Tensor, ...], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        W, self._b, V, A, self._c = map(to_array, weights)
+        W, A, neurons = W @ self._spread, A @ self._spread, len(W)
+        self._W, self._V, self._A = W.T.copy(), V.T.copy(), A.T.copy()
+        self._slopes = -(V.T[:, :, None] * W[:, None]).reshape(neurons, A.size)
+        self._linear = A.ravel() - self._slopes.sum(0)
+        by_input = W[:, -self.nu :]
+        self._bends = 2 * np.einsum("ih,hj,hk->hijk", V, by_input, by_input).reshape(neurons, self.ny * self.nu**2)
+        self.eps = float(np.finfo(np.float64).eps)
+
+    def _layers(self, windows: ndarray) -> tuple[ndarray, ndarray]:
+        x = windows.reshape(-1, self.width)
+        hidden = x.dot(self._W)
+        hidden += self._b
+        # In place, and twice as fast as NumPy's.
+        torch.from_numpy(hidden).tanh_()
+        return hidden, (hidden.dot(self._V) + x.dot(self._A) + self._c).reshape(len(windows), -1, self.ny)
+
+    def _advance(self, windows: ndarray, members: ndarray) -> ndarray:
+        return self._layers(windows)[1]
+
+    def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ndarray, ndarray]:
+        hidden, values = self._layers(windows)
+        square = hidden * hidden
+        jacobians = square.dot(self._slopes)
+        jacobians += self._linear
+        bends = jacobians[:, :0]
+        if curved:
+            square -= 1
+            square *= hidden
+            bends = square.dot(self._bends)
+        return values, jacobians.reshape(*values.shape, -1), bends.reshape(*values.shape, -1)
+
+
+def dynamics_of(
+    model: Stepper, at_once: bool, batch: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Dynamics:
+    """The fastest evaluator for the model."""
+    weights = model.folded() if isinstance(model, OneShot) else None
+    arguments = model, at_once, batch, dtype, device
+    return Dynamics(*arguments) if weights is None else FoldedDynamics(weights, *arguments)
+
+
+@functools.lru_cache(16)
+def _window_places(start: int, width: int, stage: int, horizon: int) -> ndarray:
+    return start + stage * np.arange(horizon)[:, None] + np.arange(width)
