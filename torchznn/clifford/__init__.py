@@ -1,0 +1,22 @@
+"""Clifford-valued Hopfield networks with delays on time scales, and their synchronisation."""
+
+from torchznn.clifford.algebra import Clifford
+from torchznn.clifford.certificate import SynchronizationCertificate
+from torchznn.clifford.design import design_gains
+from torchznn.clifford.kernels import ExponentialKernel, Kernel
+from torchznn.clifford.network import CliffordHopfield
+from torchznn.clifford.rates import halanay_rate
+from torchznn.clifford.synchronization import Synchronization
+from torchznn.clifford.timescale import TimeScale
+
+__all__ = [
+    "Clifford",
+    "CliffordHopfield",
+    "ExponentialKernel",
+    "Kernel",
+    "Synchronization",
+    "SynchronizationCertificate",
+    "TimeScale",
+    "design_gains",
+    "halanay_rate",
+]

@@ -1,0 +1,81 @@
+"""Activations, and the check of their Lipschitz bound."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.clifford.quadrature import like
+from torchznn.core.errors import InputError
+from torchznn.core.formulas import Formula
+
+Activation = Callable[[Tensor], Tensor]
+
+
+class _Written:
+    """A formula in x, applied to each coefficient."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.formula = Formula(re.sub(r"\bx\b", "t", text), f"The activation {text!r:.80}, with x read as t,")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values = self.formula.values(x.flatten()).view_as(x)
+        return values if values.is_complex() else values.to(x.dtype)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def as_activation(value: Any) -> Activation:
+    if isinstance(value, str):
+        return _Written(value)
+    if not callable(value) or isinstance(value, type):
+        raise InputError(f"activation must be a function of a tensor, or a formula in x; got {value!r:.80}.")
+    return value
+
+
+@torch.no_grad()
+def _apply(activation: Activation, x: Tensor) -> Tensor:
+    argument = x.clone()
+    try:
+        values = activation(argument)
+    except Exception as error:
+        raise InputError(f"The activation fails on a {x.dtype} tensor of shape {tuple(x.shape)}: {error!r}") from error
+    if not isinstance(values, Tensor) or values.shape != x.shape or values.dtype != x.dtype:
+        got = f"{values.dtype} of shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+        raise InputError(f"The activation must return a tensor like its {x.dtype} input {tuple(x.shape)}; got {got}.")
+    if not torch.equal(argument, x):
+        raise InputError("The activation overwrites its input, which is the network's state. Use inplace=False.")
+    return values
+
+
+def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | None) -> None:
+    """Try the activation on states like `state` (N, dim), and look for two that break the bound."""
+    random = np.random.default_rng(0)
+    if lipschitz is None:
+        _apply(activation, like(random.normal(size=(2, *state.shape)), state))
+        return
+    half = min(max(2**17 // state.numel(), 200), 2000)
+    line = np.sinh(np.linspace(-1, 1, 2 * half + 1) * 12) / 200
+    sweep = like(line, state)[:, None, None].expand(-1, *state.shape)
+    # Half of the coefficients stay put, which exposes an output that depends on another's input.
+    scatter = random.normal(size=(32, *state.shape)) * np.geomspace(0.03, 30, 32)[:, None, None]
+    moved = scatter * (1 + random.normal(size=scatter.shape) * (random.random(scatter.shape) < 0.5))
+    for a, b in ((like(scatter, state), like(moved, state)), (sweep[:-1], sweep[1:])):
+        fa, fb = _apply(activation, a), _apply(activation, b)
+        bound = lipschitz.detach().to(a).expand_as(a)
+        rounding = 8 * torch.finfo(a.dtype).eps * (1 + fa.abs() + fb.abs() + bound * a.abs())
+        excess = ((fa - fb).abs() - bound * (a - b).abs() - rounding).nan_to_num(torch.inf)
+        if (excess > 0).any():
+            ratio = ((fa - fb).abs() / (a - b).abs() / bound).nan_to_num(torch.inf).where(excess > 0, 0.0)
+            i = tuple(int(index) for index in np.unravel_index(int(ratio.argmax()), a.shape))
+            cause = (
+                "an output coefficient changes while its own input stays put; each must depend on that input alone"
+                if a[i] == b[i]
+                else f"its slope from x = {a[i]:.4g} to {b[i]:.4g} is {((fa - fb) / (a - b))[i].abs():.6g}"
+            )
+            raise InputError(f"The activation breaks lipschitz={bound[i]:.6g}: {cause}.")

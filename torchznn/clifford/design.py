@@ -1,0 +1,135 @@
+"""Small gains that are certified at a requested rate."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from torchznn.clifford import algebraic, inequality
+from torchznn.clifford.certificate import SynchronizationCertificate
+from torchznn.clifford.error_system import ErrorSystem, error_system
+from torchznn.clifford.inequality import Multipliers
+from torchznn.clifford.network import CliffordHopfield
+from torchznn.clifford.procedures import (
+    by_comparison,
+    fastest,
+    from_multipliers,
+    from_weights,
+    search_alphas,
+    shortfall,
+)
+from torchznn.clifford.search import SMOOTHING, Search
+from torchznn.clifford.synchronization import Synchronization
+from torchznn.core.errors import InputError, SolverError
+from torchznn.core.tensors import positive
+
+# Gains are this much above the least that would do, so that they stay certified when rounded.
+_RESERVE = 2e-3
+
+
+def design_gains(network: CliffordHopfield, rate: float) -> Synchronization:
+    """A controller whose `certify()` gives at least `rate`, with k1 ≥ 0 as small in norm as the tests allow.
+
+    k2 = −C cancels a delayed leakage, and k3 = k4 = 0: any other choice needs a larger k1. Both tests are
+    tried, the matrix inequality for up to 256 real states.
+
+    Args:
+        network: a `CliffordHopfield` with a Lipschitz bound.
+        rate: the rate at which the norm of the error must decay.
+
+    Raises:
+        SolverError: if it finds no such gains, with the cause.
+
+    >>> net = tz.CliffordHopfield(tz.Clifford(0, 0), C=[1.0], A=[[[3.0]]])
+    >>> pair = tz.design_gains(net, rate=0.5)
+    >>> round(pair.k1.item(), 1), pair.certify().rate >= 0.5
+    (2.5, True)
+    """
+    rate = positive(rate, "rate")
+    if not isinstance(network, CliffordHopfield):
+        raise InputError(f"design_gains takes a tz.CliffordHopfield; got {network!r:.80}.")
+    k2 = -network.C.detach() if network.delays()[0].reach else 0.0
+    system = error_system(network, Synchronization(network, k2=k2).gains)
+    if not np.isfinite(system.lags.factors(rate)).all():
+        limit = system.lags.moment.limit if system.lags.moment else np.inf
+        cause = f"the kernel itself forgets only at the rate {limit:.4g}" if rate >= limit else "the delay is too long"
+        raise SolverError(f"No gains are certified at the rate {rate:g}: {cause}. Ask for a lower rate.")
+    candidates = [*_algebraic(system, rate), *_quadratic(system, rate)]
+    for k1, witness in sorted(candidates, key=lambda candidate: float(np.linalg.norm(candidate[0]))):
+        pair = Synchronization(network, torch.from_numpy(k1).to(network.C), k2)
+        pair.design = _prove(error_system(network, pair.gains), witness)
+        if pair.design and (pair.design.rate or 0.0) >= rate:
+            return pair
+    raise SolverError(f"No gains were found for the rate {rate:g}: {_obstacle(system)}")
+
+
+def _prove(system: ErrorSystem, witness: np.ndarray | Multipliers) -> SynchronizationCertificate | None:
+    if isinstance(witness, Multipliers):
+        return from_multipliers(system, inequality.tighten(system, witness))
+    return from_weights(system, witness)
+
+
+def _with(system: ErrorSystem, k1: np.ndarray) -> ErrorSystem:
+    return dataclasses.replace(system, k1=system.k1 + torch.from_numpy(np.repeat(k1, system.dim)))
+
+
+def _algebraic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Gains that just outweigh each row, along the power iteration from equal weights to the Perron vector."""
+    push, own = algebraic.Comparison(system).push(rate), system.k1.numpy()
+    gap, v = system.lags.max_graininess, np.ones(system.size)
+    for iteration in range(65):
+        pushed = push @ v
+        if iteration & (iteration - 1) == 0:
+            needed = (pushed / v * (1 + _RESERVE)).reshape(-1, system.dim).max(1)
+            if gap * needed.max() < 1:
+                yield (needed - own[:: system.dim]).clip(0), v
+        v = (np.sqrt(v * pushed) / np.sqrt(v * pushed).max()).clip(1e-3)
+
+
+def _quadratic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, Multipliers]]:
+    """The gains that the search reaches, moved towards safe ones until its multipliers hold."""
+    if system.size > inequality.MAX_STATES or not np.isfinite(system.lags.factors(2 * rate)).all():
+        return
+    search = Search(system, design=True)
+    for smoothing in SMOOTHING:
+        found, k1 = search.climb(2 * rate, smoothing)
+    safe = _strongest(system) if system.lags.max_graininess else k1 + 2 * search.unit
+
+    def spare(gains: np.ndarray) -> float:
+        tight = inequality.tighten(_with(system, gains), found)
+        return -np.inf if tight is None else -shortfall(system, tight, 2 * rate)
+
+    if spare(safe) <= 0 and system.lags.max_graininess:
+        # Near the edge of what is possible, small gains are no aim.
+        search = Search(_with(system, safe))
+        for smoothing in SMOOTHING:
+            found = search.climb(2 * rate, smoothing)[0]
+    reserve = min(4 * _RESERVE * search.unit, spare(safe) / 2)
+    if reserve > 0:
+        low, high = 0.0, float(spare(k1) < reserve)
+        while high - low > 2e-4:
+            middle = (low + high) / 2
+            low, high = (low, middle) if spare(k1 + middle * (safe - k1)) >= reserve else (middle, high)
+        yield k1 + high * (safe - k1), found
+
+
+def _strongest(system: ErrorSystem) -> np.ndarray:
+    """The gains that cancel the present error across the largest gap."""
+    return 1 / system.lags.max_graininess - system.k1.numpy()[:: system.dim]
+
+
+def _obstacle(system: ErrorSystem) -> str:
+    if not (gap := system.lags.max_graininess):
+        return "they would be too large to verify in floating point. Ask for a lower rate."
+    strongest = _with(system, _strongest(system))
+    best = fastest(
+        by_comparison(strongest),
+        from_multipliers(strongest, search_alphas(strongest)[0]) if system.size <= inequality.MAX_STATES else None,
+    )
+    reach = f"is certified only at the rate {best.rate:.4g}" if best else "is not certified at any rate"
+    advice = "Ask for a lower rate, or use" if best else "Use"
+    return (
+        f"across a gap of {gap:g}, feedback above {1 / gap:g} overshoots, and that much {reach}. "
+        f"{advice} a finer time scale."
+    )

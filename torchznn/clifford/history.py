@@ -1,0 +1,104 @@
+"""The recent past of a trajectory."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchznn.core.flow import Step
+from torchznn.core.signals import Signal
+
+
+class Start:
+    """The states X up to the time `t0`, from the drive's history and perhaps the response's."""
+
+    def __init__(self, signals: Sequence[Signal], batch: tuple[int, ...], t0: float, like: Tensor) -> None:
+        self.signals, self.batch, self.t0, self.like = signals, batch, t0, like
+        self.constant = all(signal.constant for signal in signals)
+        self.state = self._evaluate(torch.full((1,), t0, dtype=torch.float64, device=like.device))[0]
+
+    def __call__(self, t: Tensor) -> Tensor:
+        return self.state.expand(len(t), *self.state.shape) if self.constant else self._evaluate(t)
+
+    def _evaluate(self, t: Tensor) -> Tensor:
+        parts = []
+        for signal in self.signals:
+            # The first sample of a sampled history stands for all that came before it.
+            values = signal.values(t.clamp(min=signal.span[0]).to(signal.device))
+            signal.require_finite(t, values)
+            values = values.to(self.like).flatten(-2)
+            values = values.reshape(len(t), *[1] * (len(self.batch) + 2 - values.ndim), *values.shape[1:])
+            parts.append(values.expand(len(t), *self.batch, -1))
+        return torch.stack([parts[0], *(part - parts[0] for part in parts[1:])], 1)
+
+
+class _Record(NamedTuple):
+    start: float
+    width: float
+    #: X = Σ coefficients[i]·xⁱ with x = (t − start)/width; an isolated point has just one.
+    coefficients: Tensor
+
+
+class History:
+    """X on the last `length` units of time, as the polynomials of the solver's steps and as isolated points.
+
+    Beyond `now` it gives a guess: the step on trial, or else the last record carried on.
+    """
+
+    def __init__(self, start: Start, length: float) -> None:
+        self.start, self.length = start, length
+        self._times: list[float] = []
+        self._records: list[_Record] = []
+        self._on_trial = False
+        self._exponents = torch.arange(16, dtype=torch.float64, device=start.state.device)
+        self.add_point(start.t0, start.state)
+
+    def add_point(self, time: float, X: Tensor) -> None:
+        self._add(_Record(time, 1.0, X[None]), time)
+
+    def add_step(self, step: Step, on_trial: bool = False) -> None:
+        copies = len(self.start.state)
+        coefficients = torch.stack([coefficient[:copies] for coefficient in step.coefficients])
+        self._add(_Record(step.start, step.end - step.start or 1.0, coefficients), step.start if on_trial else step.end)
+        self._on_trial = on_trial
+
+    def _add(self, record: _Record, now: float) -> None:
+        if self._on_trial:
+            del self._times[-1], self._records[-1]
+        self._times.append(record.start)
+        self._records.append(record)
+        self.now, self._on_trial = now, False
+        old = bisect.bisect_right(self._times, min(now - self.length, record.start)) - 2
+        if old > 0:
+            del self._times[:old], self._records[:old]
+
+    def _index(self, time: float) -> int:
+        return -1 if time < self.start.t0 else max(bisect.bisect_right(self._times, time) - 1, 0)
+
+    def at(self, time: float) -> Tensor:
+        """X at one time of the scale."""
+        index = self._index(time)
+        if index < 0 and self.start.constant:
+            return self.start.state
+        if index >= 0 and len(self._records[index].coefficients) == 1:
+            return self._records[index].coefficients[0]
+        return self(self._exponents.new_full((1,), time))[0]
+
+    def __call__(self, t: Tensor) -> Tensor:
+        """X (T, ...) at float64 times (T,) of the scale. Gradients reach the times too."""
+        indices = [self._index(time) for time in t.tolist()]
+        origins, widths = t.new_tensor([self._records[index][:2] for index in indices]).unbind(1)
+        degree = max(len(self._records[index].coefficients) for index in set(indices))
+        powers = (((t - origins) / widths)[:, None] ** self._exponents[:degree]).to(self.start.state.dtype)
+        blocks, first = [], 0
+        for index, group in itertools.groupby(indices):
+            rows = slice(first, first := first + len(list(group)))
+            if index < 0:
+                blocks.append(self.start(t[rows]).flatten(1))
+            else:
+                coefficients = self._records[index].coefficients
+                blocks.append(powers[rows, : len(coefficients)] @ coefficients.flatten(1))
+        return (torch.cat(blocks) if len(blocks) > 1 else blocks[0]).unflatten(1, self.start.state.shape)

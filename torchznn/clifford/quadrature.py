@@ -1,0 +1,75 @@
+"""Functions as quartics on panels, held by their values at five Gauss nodes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+
+_ROOTS, _DOUBLE_WEIGHTS = np.polynomial.legendre.leggauss(5)
+NODES, WEIGHTS = (_ROOTS + 1) / 2, _DOUBLE_WEIGHTS / 2
+#: Takes the values at the nodes to the coefficients of 1, x, ..., x⁴ on [0, 1].
+TO_POWERS = np.linalg.inv(np.vander(NODES, increasing=True))
+
+MAX_PANELS = 100_000
+_MAX_HALVINGS = 48
+# Two checks lie at the very ends, where a jump would hide from the nodes.
+_CHECKS = np.array([1e-9, 0.37, 1 - 1e-9])
+_SAMPLES = np.concatenate([NODES, _CHECKS])
+_MISFIT = np.hstack([np.vander(_CHECKS, 5, increasing=True) @ TO_POWERS, -np.eye(3)])
+
+
+class Panels(NamedTuple):
+    """Intervals in increasing order, and a function's values (P, 5, ...) at their nodes."""
+
+    low: np.ndarray
+    high: np.ndarray
+    values: Tensor
+
+
+def nodes(low: np.ndarray, high: np.ndarray, places: np.ndarray = NODES) -> np.ndarray:
+    return low[:, None] + (high - low)[:, None] * places
+
+
+def weights(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return (high - low)[:, None] * WEIGHTS
+
+
+def like(array: np.ndarray, tensor: Tensor) -> Tensor:
+    return torch.from_numpy(np.asarray(array)).to(tensor.device, tensor.dtype)
+
+
+def join(*parts: Panels) -> Panels:
+    low, high, values = zip(*parts, strict=True)
+    return Panels(np.concatenate(low), np.concatenate(high), torch.cat(values))
+
+
+def resolve(
+    function: Callable[[np.ndarray], Tensor], low: np.ndarray, high: np.ndarray, atol: float, rtol: float, name: str
+) -> Panels:
+    """Halve the panels until on each, misfit × width ≤ atol + rtol·|value| for every entry of the function."""
+    done: list[Panels] = []
+    for halvings in range(_MAX_HALVINGS + 1):
+        samples = function(nodes(low, high, _SAMPLES).ravel()).unflatten(0, (len(low), len(_SAMPLES)))
+        flat = samples.detach().reshape(len(low), len(_SAMPLES), -1)
+        size = flat.abs().amax(1)
+        misfit = (like(_MISFIT, flat.real).to(flat.dtype) @ flat).abs().amax(1) - 64 * torch.finfo(
+            size.dtype
+        ).eps * size
+        rough = (misfit * like(high - low, size)[:, None] > atol + rtol * size).any(1).cpu().numpy()
+        if not rough.any() or halvings == _MAX_HALVINGS:
+            done.append(Panels(low, high, samples[:, : len(NODES)]))
+            break
+        done.append(Panels(low[~rough], high[~rough], samples[np.flatnonzero(~rough), : len(NODES)]))
+        middle = (low[rough] + high[rough]) / 2
+        low, high = np.concatenate([low[rough], middle]), np.concatenate([middle, high[rough]])
+        if len(low) > MAX_PANELS:
+            raise InputError(f"{name} is too rough near {low[0]:.6g} to be integrated on {MAX_PANELS:,} panels.")
+    if len(done) == 1:
+        return done[0]
+    low, high, values = join(*done)
+    order = np.argsort(low)
+    return Panels(low[order], high[order], values[order])
