@@ -121,8 +121,8 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
         return f"{key} has no default; give it as {key}=..."
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
-        if known := list(catalog.options(command, group)) or error.options:
-            return f"There is no {group}={option}. {_suggest(option, list(known), list(known))}"
+        if known := list(catalog.options(command, group) or error.options or ()):
+            return f"There is no {group}={option}. {_suggest(option, known, known)}"
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} has several values. Add -m to run each, or put them in [brackets] for one list."
     if match := re.search(r"Could not override '([^']+)'", text):

@@ -7,8 +7,6 @@ from typing import Any
 
 import yaml
 
-import torchznn
-
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONFIGS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -49,11 +47,7 @@ def groups(name: str) -> list[str]:
 def _is_learned(model: str) -> bool:
     config = _read(f"model/{model}")
     bases = [entry for entry in config.get("defaults", []) if isinstance(entry, str) and entry != "_self_"]
-    target = config.get("_target_", "")
-    # The stub says where a public name lives, without importing torch.
-    stub = Path(torchznn.__file__).with_suffix(".pyi").read_text(encoding="utf-8")
-    public = f"from .learning import {target.rpartition('.')[2]} as" in stub
-    return ".learning." in target or public or any(map(_is_learned, bases))
+    return config.get("_target_", "").startswith("torchznn.learning.") or any(map(_is_learned, bases))
 
 
 def serves(command: str, group: str, option: str) -> bool:

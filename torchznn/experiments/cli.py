@@ -1,7 +1,4 @@
-"""The two commands. A config names its task, a function `(config, run) -> Metrics`, and this runs it.
-
-torch loads only once a job starts, so that help, refusals and a sweep's parent process are quick.
-"""
+"""The two commands. A config names its task, a function `(config, run) -> Metrics`, and this runs it."""
 
 import argparse
 import contextlib
@@ -15,9 +12,10 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import hydra
+import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from hydra.errors import HydraException, InstantiationException
@@ -26,13 +24,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchznn.core.errors import InputError, SolverError, TorchZNNError
+from torchznn.core.results import Result
+from torchznn.core.tensors import count
 from torchznn.experiments import arguments, catalog, sweeps
 from torchznn.experiments.catalog import CONFIGS
 from torchznn.experiments.processes import is_primary, join
 from torchznn.experiments.report import show
-
-if TYPE_CHECKING:
-    from torchznn.experiments.run import Metrics, Run
+from torchznn.experiments.run import Metrics, Run, choose_device
 
 
 def build(node: DictConfig, **arguments: Any) -> Any:
@@ -47,7 +45,7 @@ def build(node: DictConfig, **arguments: Any) -> Any:
         raise InputError(" ".join(reason.split()).rstrip(".") + ".") from error
 
 
-def _task(name: str) -> Callable[[DictConfig, "Run"], "Metrics"]:
+def _task(name: str) -> Callable[[DictConfig, Run], Metrics]:
     """A function of one of the modules here, or else of the user's own."""
     module, _, function = name.rpartition(".")
     here = Path(__file__).with_name(module.partition(".")[0] or "_")
@@ -58,9 +56,7 @@ def _task(name: str) -> Callable[[DictConfig, "Run"], "Metrics"]:
     return getattr(importlib.import_module(module), function)
 
 
-def _keep_partial(error: SolverError, run: "Run") -> None:
-    from torchznn.core.results import Result
-
+def _keep_partial(error: SolverError, run: Run) -> None:
     if hasattr(error.partial, "save") and run.primary:
         path = run.folder / ("partial.npz" if isinstance(error.partial, Result) else "partial.pt")
         error.partial.save(path)
@@ -70,13 +66,9 @@ def _keep_partial(error: SolverError, run: "Run") -> None:
             run.figure("partial", error.partial.plot())
 
 
-def execute(config: DictConfig, folder: Path, choices: Mapping[str, str] | None = None, **options: bool) -> "Metrics":
+def execute(config: DictConfig, folder: Path, choices: Mapping[str, str] | None = None, **options: bool) -> Metrics:
     """Run the config's task, with `folder` as its run folder. `choices` are the groups' options, for TensorBoard."""
     import matplotlib
-    import torch
-
-    from torchznn.core.tensors import count
-    from torchznn.experiments.run import Run, choose_device
 
     matplotlib.use("Agg")
     run = Run(folder, choose_device(config.device), **options)
@@ -152,7 +144,7 @@ def _job(config: DictConfig) -> Any:
 
 def _main(command: str) -> None:
     debugging = os.environ.get("HYDRA_FULL_ERROR") == "1"
-    # Importing torch makes enough objects to set off many collections that find nothing.
+    # Imports make enough objects to set off many collections, which find nothing.
     gc.set_threshold(50_000)
     if sys.version_info >= (3, 14):
         # Hydra 1.3 gives argparse a help text that is not a string, which Python checks from 3.14 on.

@@ -1,0 +1,26 @@
+"""Small tasks with known answers, for the tests of the command line."""
+
+import os
+import signal
+import warnings
+
+import torch
+
+import torchznn as tz
+from torchznn.core.plotting import panels
+from torchznn.core.tensors import positive
+
+
+def decay(config, run):
+    if config.rate == 9999:
+        os.kill(os.getpid(), signal.SIGKILL)
+    error = torch.exp(-positive(config.rate, "rate") * torch.linspace(0, 1, config.samples, dtype=torch.float64))
+    run.curve("error/residual", error)
+    if config.draw:
+        run.figure("error", panels()[0])
+        warnings.warn("Mind the gap.", stacklevel=1)
+    return {"residual": error[-1], "lost": float("nan"), "noise": torch.rand(()), "note": config.plant.note}
+
+
+def diverge(config, run):
+    raise tz.SolverError("It diverged.", 1.0, tz.Recording([1.0, 2.0], dt=1.0))
