@@ -1,8 +1,10 @@
 defaults:
   - common
   - _self_
-  - model: null
-  - problem: null
+  - model: gznn
+  - problem: glme1
+  - activation: null
+  - noise: null
   - experiment: null
 
 task: zeroing.solve  # a function in torchznn.experiments

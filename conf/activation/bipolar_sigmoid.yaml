@@ -1,0 +1,3 @@
+# A bounded effort.
+_target_: torchznn.activations.BipolarSigmoid
+xi: 4.0

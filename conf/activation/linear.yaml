@@ -1,0 +1,2 @@
+# Exponential decay.
+_target_: torchznn.activations.Linear

@@ -1,0 +1,8 @@
+# The improved recurrent network for problem=pseudoinverse.
+_target_: torchznn.IMRNN
+regularization: 2.0
+power: 2
+gain: 10.0  # a number, a list of them, or a formula in t
+integral_gain: 0.0
+double_integral_gain: 0.0
+noise: null  # a number, a formula, or nested lists of them

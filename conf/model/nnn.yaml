@@ -1,0 +1,6 @@
+# A faster network for problem=pseudoinverse.
+_target_: torchznn.NNN
+gain: 10.0  # a number, a list of them, or a formula in t
+integral_gain: 0.0
+double_integral_gain: 0.0
+noise: null  # a number, a formula, or nested lists of them

@@ -1,0 +1,6 @@
+# The zeroing network for any problem.
+_target_: torchznn.ZNN
+gain: 10.0  # a number, a list of them, or a formula in t
+integral_gain: 0.0
+double_integral_gain: 0.0
+noise: null  # a number, a formula, or nested lists of them

@@ -1,0 +1,6 @@
+# Your own AYC = B: formulas in .yaml, or samples t, A, B, C in .npz or .mat.
+defaults:
+  - /zeroing@_global_
+
+_target_: torchznn.experiments.problem_files.read_problem
+path: ???
