@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from torchznn.experiments import cli
-from torchznn.experiments.report import comparison
+from torchznn.experiments.comparison import comparison
 from torchznn.experiments.sweeps import Outcome
 
 
@@ -76,7 +76,7 @@ def test_a_reused_folder_and_text_that_stays_text(invoke):
 
 def outcomes(*rows):
     return [
-        Outcome(job, settings, "", "error", {"error": error}, "It failed." if error is None else None)
+        Outcome(job, settings, "", "error", {"error": error}, None, "It failed." if error is None else None)
         for job, (settings, error) in enumerate(rows)
     ]
 

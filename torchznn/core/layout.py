@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 SPACES = " "
 SEPARATORS = ("\t", ";", "|", ",", SPACES)
 SAMPLE_LINES = 1000
-MISSING = ("", "-", "--", "?", "NA", "na", "N/A", "n/a", "#N/A", "#NV", "<NA>", "None", "none", "NULL", "null")
-MISSING += ("NaN", "nan", "NAN", "-NaN", "-nan")
+MISSING = {"", "-", "--", "?", "NA", "na", "N/A", "n/a", "#N/A", "#NV", "<NA>", "None", "none", "NULL", "null"}
+MISSING |= {"NaN", "nan", "NAN", "-NaN", "-nan"}
 
 # 1,234 may be a little over one or over a thousand.
 THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"

@@ -66,22 +66,28 @@ def _keep_partial(error: SolverError, run: Run) -> None:
             run.figure("partial", error.partial.plot())
 
 
-def execute(config: DictConfig, folder: Path, choices: Mapping[str, str] | None = None, **options: bool) -> Metrics:
-    """Run the config's task, with `folder` as its run folder. `choices` are the groups' options, for TensorBoard."""
+def execute(config: DictConfig, folder: Path) -> Metrics:
+    """Run the config's task, with `folder` as its run folder."""
+    return _execute(config, Run(folder, choose_device(config.device)), {})
+
+
+def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
     import matplotlib
 
     matplotlib.use("Agg")
-    run = Run(folder, choose_device(config.device), **options)
+    folder = run.folder
     config.seed = count(config.seed, "seed", least=0)
     torch.manual_seed(config.seed)
-    settings = dict(arguments.flatten(OmegaConf.to_container(config, resolve=True)))
+    leaves = arguments.flatten(OmegaConf.to_container(config, resolve=True))
+    # Whole matrices would crowd the other settings out of TensorBoard's table.
+    settings = {key: value for key, value in leaves if "._" not in key and (len(str(value)) <= 40 or key in typed)}
     if run.primary:
         folder.mkdir(parents=True, exist_ok=True)
         OmegaConf.save(config, folder / "config.yaml", resolve=True)
     try:
         returned = _task(str(config.task))(config, run)
         metrics = {name: value.item() if hasattr(value, "item") else value for name, value in returned.items()}
-        run.finish({**(choices or {}), **{key: x for key, x in settings.items() if "._" not in key}}, metrics)
+        run.finish({**typed, **settings}, metrics, config.objective)
     except SolverError as error:
         _keep_partial(error, run)
         raise
@@ -111,17 +117,18 @@ def _job(config: DictConfig) -> Any:
     setup = HydraConfig.get()
     command, folder = str(setup.job.config_name), Path(setup.runtime.output_dir)
     sweep = setup.mode == RunMode.MULTIRUN
-    choices = {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
+    typed = dict.fromkeys(text.lstrip("+").partition("=")[0] for text in setup.overrides.task)
+    typed |= {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
     join(config.get("trainer") or {})
     outcome = sweeps.Outcome.begin(setup, str(config.objective)) if sweep else None
     hints: list[str] = []
     try:
         hints = arguments.wrong_types(command, setup.overrides.task, config)
+        alone = not sweep or sweeps.launcher(setup) == "basic"
+        run = Run(folder, choose_device(config.device), sweep=sweep, alone=alone)
         with warnings.catch_warnings():
             warnings.showwarning = _warn
-            metrics = execute(
-                config, folder, choices, sweep=sweep, alone=not sweep or sweeps.launcher(setup) == "basic"
-            )
+            metrics = _execute(config, run, typed)
     except Exception as error:
         message = _describe(error, command, folder)
         # Our own messages name the setting; where another library's does not, a value of the wrong kind is the suspect.
@@ -135,6 +142,7 @@ def _job(config: DictConfig) -> Any:
         outcome.end(setup, error=message)
         return math.nan
     if outcome is not None:
+        outcome.curve = run.errors.get(f"error/{config.objective}") or next(iter(run.errors.values()), None)
         outcome.end(setup, metrics=metrics)
     elif is_primary():
         show(["metric", "value"], list(metrics.items()))

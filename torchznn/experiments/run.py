@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
 from torchznn.core.errors import InputError
@@ -49,6 +50,7 @@ class Run:
 
     def __init__(self, folder: Path, device: torch.device, *, sweep: bool = False, alone: bool = True) -> None:
         self.folder, self.device, self.sweep, self.alone = folder, device, sweep, alone
+        self.errors: dict[str, tuple[str, list[int], list[float]]] = {}
         self._writer: SummaryWriter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,7 +99,6 @@ class Run:
     def figure(self, name: str, figure: "Figure") -> None:
         """Write `name`.png and show it in TensorBoard as figures/`name`."""
         from matplotlib import pyplot
-        from tensorboard.compat.proto.summary_pb2 import Summary
 
         if self.primary:
             path = self.folder / f"{name}.png"
@@ -108,15 +109,24 @@ class Run:
             self._add(Summary(value=[Summary.Value(tag=f"figures/{name}", image=image)]))
         pyplot.close(figure)
 
-    def _add(self, summary: Any) -> None:
-        self.writer._get_file_writer().add_summary(summary, 0)
+    def _add(self, summary: Summary, step: int = 0) -> None:
+        self.writer._get_file_writer().add_summary(summary, step)
 
     def curve(self, tag: str, values: Tensor) -> None:
         """Log `values` (T, *batch) against the row number; a batch logs its largest member."""
-        if self.primary and values.numel():
-            steps = sorted({*range(0, len(values), math.ceil(len(values) / MAX_CURVE_POINTS)), len(values) - 1})
-            for step, value in zip(steps, values.detach()[steps].reshape(len(steps), -1).amax(1).tolist(), strict=True):
-                self.writer.add_scalar(tag, float(value), step)
+        if not self.primary or not values.numel():
+            return
+        steps = sorted({*range(0, len(values), math.ceil(len(values) / MAX_CURVE_POINTS)), len(values) - 1})
+        series = values.detach()[steps].reshape(len(steps), -1).amax(1).double().tolist()
+        is_error = tag.startswith("error/")
+        if is_error:
+            self.errors[tag] = tag, steps, series
+        for step, value in zip(steps, series, strict=True):
+            points = {tag: value}
+            if is_error and value > 0:
+                # Errors fall by many decades, and TensorBoard's axes start linear.
+                points[tag.replace("error", "error_log10", 1)] = math.log10(value)
+            self._add(Summary(value=[Summary.Value(tag=name, simple_value=x) for name, x in points.items()]), step)
 
     @contextlib.contextmanager
     def progress(self, description: str) -> Iterator[Callable[[float], None]]:
@@ -140,7 +150,7 @@ class Run:
 
         yield log
 
-    def finish(self, settings: Mapping[str, Any], metrics: Metrics) -> None:
+    def finish(self, settings: Mapping[str, Any], metrics: Metrics, objective: str | None = None) -> None:
         """Write metrics.json, and the settings with the final metrics for TensorBoard's HParams tab."""
         from torch.utils.tensorboard.summary import hparams
 
@@ -159,6 +169,9 @@ class Run:
         for name, value in metrics.items():
             if not isinstance(value, str):
                 self.writer.add_scalar(f"final/{name}", float(value), 0)
+                if name == objective:
+                    # The HParams tab opens on the first few tags, and capitals sort first.
+                    self.writer.add_scalar(f"Objective/{name}", float(value), 0)
         self._add(end)
 
     def close(self) -> None:

@@ -43,6 +43,7 @@ class Outcome:
     folder: str = ""
     objective: str = ""
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    curve: tuple[str, list[int], list[float]] | None = None  # the tag, steps and values of its main error
     error: str | None = "It did not finish; it may have been stopped, or have run out of time or memory."
 
     @classmethod
@@ -126,14 +127,14 @@ class Sweep(Callback):
             finally:
                 print(Outcome.read(self.folder, number).line(), flush=True)
 
-        submitit.Job.results = patient
+        submitit.Job.results = patient  # type: ignore[method-assign, assignment]
 
 
 @contextlib.contextmanager
 def summarised() -> Iterator[None]:
     """End a sweep that starts inside, however it ends, with its table and its figure. Raise if a job failed."""
     Sweep.current = None
-    outcomes = []
+    outcomes: list[Outcome] = []
     try:
         yield
     finally:
