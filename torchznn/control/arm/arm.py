@@ -1,0 +1,328 @@
+"""A robot arm: its kinematics, a whole path at once, and one control period at a time."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.control.arm import poses
+from torchznn.control.arm.arrays import Array, library, lightest, on_host, to_tensor
+from torchznn.control.arm.chain import Chain, Joint
+from torchznn.control.arm.motion import Motion
+from torchznn.control.arm.networks import Network
+from torchznn.control.arm.steering import Steerings, Tuning
+from torchznn.control.arm.tracking import Tracking
+from torchznn.control.arm.urdf import read_joints
+from torchznn.core.errors import InputError, SolverError
+from torchznn.core.files import PathLike
+from torchznn.core.integrate import STIFF_METHOD
+from torchznn.core.solve import solve
+from torchznn.core.sources import as_signal
+from torchznn.core.tensors import as_tensor, as_times, broadcast_batches, choice, positive
+
+FEEDBACK = 10.0
+DAMPING = 0.002
+# How far beyond a limit rounding may put a start, and an encoder a measured position.
+_START_MARGIN = 1e-6
+_STEP_MARGIN = 0.01
+
+
+class Arm(Chain):
+    """A serial arm under minimum-velocity-norm control. With e the error of its end and r the path,
+
+        q' minimises ‖q' + drift_gain·(q − q0)‖ subject to J(q) q' = r' + feedback·e and the joint limits.
+
+    It computes in float64 on the CPU until `.to()` moves it. Units are metres, radians and seconds.
+
+    Args:
+        joints: from the base to the end; by default three unit links in a plane. See `planar` and `from_urdf`.
+
+    Attributes:
+        joint_names: the n joints that move freely, in the order of q.
+        lower, upper, max_velocity: their limits, each (n,).
+
+    >>> arm, q0 = tz.Arm(), [0.3, 0.3, 0.5]
+    >>> start = arm.position(q0)
+    >>> motion = arm.track(lambda t: start * (1 - 0.1 * t), q0, torch.linspace(0, 1, 11))
+    >>> motion.q.shape, bool(motion.error.max() < 1e-6)
+    (torch.Size([11, 3]), True)
+    """
+
+    def __init__(self, joints: Sequence[Joint] | None = None) -> None:
+        super().__init__(_planar_joints((1, 1, 1)) if joints is None else joints)
+        self._stepping: tuple[tuple, Steerings] | None = None
+
+    @classmethod
+    def planar(cls, lengths: Any = (1.0, 1.0, 1.0)) -> "Arm":
+        """An arm in the xy plane, without limits: x + iy = Σ lengths[k]·exp(i(q[0] + … + q[k])).
+
+        Args:
+            lengths: of the links, (n,).
+
+        >>> tz.Arm.planar([1, 2]).position([0, 0]).tolist()
+        [3.0, 0.0, 0.0]
+        """
+        return cls(_planar_joints(lengths))
+
+    @classmethod
+    def from_urdf(cls, path: PathLike, end_link: str | None = None, root_link: str | None = None) -> "Arm":
+        """The chain between two links of a URDF file, with its limits. It needs the `urdf` extra.
+
+        Args:
+            path: the file. Its meshes need not exist.
+            end_link: the link that follows paths; it may be left out if the robot has only one tip.
+            root_link: the link in whose frame paths are given; the robot's root by default.
+
+        >>> _ = open("wheel.urdf", "w").write('''<robot name="wheel"><link name="a"/><link name="b"/>
+        ...     <joint name="spin" type="continuous"><parent link="a"/><child link="b"/></joint></robot>''')
+        >>> tz.Arm.from_urdf("wheel.urdf").joint_names
+        ['spin']
+        """
+        return cls(read_joints(path, end_link, root_link))
+
+    def with_limits(self, lower: Any = None, upper: Any = None, max_velocity: Any = None) -> "Arm":
+        """A copy with other limits. Each is one number, one for each joint, or a dict from joint names to numbers.
+
+        Args:
+            lower: the least positions; −inf for none.
+            upper: the greatest positions; inf for none.
+            max_velocity: the greatest speeds; inf for none.
+
+        >>> tz.Arm().with_limits(upper={"joint2": 1.5}).upper.tolist()
+        [inf, 1.5, inf]
+        """
+        arm = copy.deepcopy(self)
+        for name, given in (("lower", lower), ("upper", upper), ("max_velocity", max_velocity)):
+            limits = getattr(arm, name)
+            if isinstance(given, Mapping):
+                named = {choice(key, f"A joint in {name}", self.joint_names): value for key, value in given.items()}
+                given = [named.get(joint, old) for joint, old in zip(self.joint_names, limits.tolist(), strict=True)]
+            if given is not None:
+                values = as_tensor(given, name, limits.dtype, limits.device, finite=False, real=True).detach()
+                if values.shape not in ((), limits.shape):
+                    raise InputError(f"{name} must be 1 number or {len(limits)}; got shape {tuple(values.shape)}.")
+                limits.copy_(values)
+        arm.check_limits()
+        return arm
+
+    def pose(self, q: Any) -> Tensor:
+        """The end's pose (*batch, 4, 4) in the base's frame, at the joint positions `q` (*batch, n).
+
+        >>> tz.Arm().pose([0, 0, 0])[0].tolist()
+        [1.0, 0.0, 0.0, 3.0]
+        """
+        q = self.as_joints(q)
+        return (
+            self.kinematics(host=False)
+            .frames(q.reshape(-1, q.shape[-1]))[:, :, -4:]
+            .reshape(*q.shape[:-1], 4, 4)
+            .contiguous()
+        )
+
+    forward = pose
+
+    def position(self, q: Any) -> Tensor:
+        """The end's position (*batch, 3) at the joint positions `q` (*batch, n).
+
+        >>> tz.Arm().position([0, 0, 0]).tolist()
+        [3.0, 0.0, 0.0]
+        """
+        return self.pose(q)[..., :3, 3].contiguous()
+
+    def jacobian(self, q: Any) -> Tensor:
+        """J (*batch, 6, n) at `q` (*batch, n); J q' is the end's linear, then angular, velocity in the base's frame.
+
+        >>> tz.Arm().jacobian([0, 0, 0])[1].tolist()
+        [3.0, 2.0, 1.0]
+        """
+        q, chain = self.as_joints(q), self.kinematics(host=False)
+        return chain.jacobian(*chain.twists(chain.frames(q.reshape(-1, q.shape[-1]))), 6).view(*q.shape[:-1], 6, -1)
+
+    def track(
+        self,
+        path: Any,
+        q0: Any,
+        t: Any,
+        *,
+        feedback: float = FEEDBACK,
+        damping: float = DAMPING,
+        drift_gain: float = 0.0,
+        network: Network | str | None = None,
+        tolerance: float | None = 1e-3,
+        method: str = "auto",
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_steps: int = 100_000,
+        breakpoints: Iterable[float] = (),
+        progress: Callable[[float], None] | None = None,
+    ) -> Motion:
+        """Follow a path from q(t[0]) = q0, which need not lie on it.
+
+        Args:
+            path: a signal of positions (*batch, 3), of x and y alone (*batch, 2), or of poses (*batch, 4, 4).
+            q0: the start, (*batch, n), within the limits.
+            t: the times to report, (T,).
+            feedback: the rate at which an error dies out, in 1/s.
+            damping: the singular value of J below which the arm gives way instead of speeding up. Distances
+                count in arm lengths there.
+            drift_gain: the rate at which spare joints return toward q0, so that closed paths give closed motions.
+            network: a `Network`, or its name, that estimates J† on the way; None solves for it exactly.
+            tolerance: the error, in metres and in radians, at which a path counts as out of reach; a network's
+                lag does not count. None follows the path as closely as the arm can.
+            method: "auto", "dopri5" or "radau".
+            rtol: as in `tz.solve`.
+            atol: as in `tz.solve`.
+            max_steps: as in `tz.solve`.
+            breakpoints: as in `tz.solve`.
+            progress: as in `tz.solve`.
+
+        Raises:
+            SolverError: where limits or singularities keep the arm from the path, with the `time` and the
+                `partial` motion.
+
+        >>> tz.Arm().track(["2 + t", 1], [0, 0, math.pi / 2], [0, 2])
+        Traceback (most recent call last):
+        torchznn.core.errors.SolverError: The arm cannot follow the path from t = 0.82...
+        """
+        signal = as_signal(path, "The path")
+        if signal.is_complex:
+            raise InputError("The path must be real; got complex numbers.")
+        start = self.as_joints(q0, "q0")
+        self.require_inside(start, self.kinematics(host=True), "q0", _START_MARGIN)
+        if network is not None and not isinstance(network, Network):
+            network = Network(network)
+        rows, times = poses.split_shape(signal.shape, "The path")[2], as_times(t)
+        options: dict[str, Any] = {"rtol": rtol, "atol": atol, "max_steps": max_steps, "breakpoints": list(breakpoints)}
+        options["method"] = choice(method, "method", ("auto", "dopri5", STIFF_METHOD))
+        steerings, start = (
+            Steerings(self, rows, Tuning(feedback, damping, drift_gain)),
+            start.clamp(self.lower, self.upper),
+        )
+        tolerance = None if tolerance is None else positive(tolerance, "tolerance")
+
+        def run(system: Tracking, t: Any, **more: Any) -> Any:
+            return solve(system, start, t, **options, **more)
+
+        if tolerance is None or (network is None and feedback):
+            return run(Tracking(steerings, signal, network, tolerance), t, progress=progress)
+        # A lagging arm may never come to the edge of its reach, so the exact law judges the path.
+        judge = Tracking(
+            Steerings(self, rows, Tuning(feedback or FEEDBACK, damping, drift_gain)), signal, None, tolerance
+        )
+        system = Tracking(steerings, signal, network, None)
+        try:
+            with torch.no_grad():
+                run(judge, times)
+        except SolverError as error:
+            error.partial = run(system, times[: len(error.partial.t)])
+            raise
+        return run(system, t, progress=progress)
+
+    def step(
+        self,
+        q: Any,
+        target: Any,
+        dt: float,
+        velocity: Any = None,
+        *,
+        feedback: float = FEEDBACK,
+        damping: float = DAMPING,
+        drift_gain: float = 0.0,
+        home: Any = None,
+        network: Network | None = None,
+    ) -> Tensor:
+        """One period of the control in `track`: the joint positions (*batch, n) to have `dt` from now.
+
+        The joint velocity to command is (result − q) / dt. A target out of reach is approached as closely
+        as the arm can.
+
+        Args:
+            q: the joint positions now, (*batch, n). Up to 0.01 beyond a limit is steered back inside.
+            target: where the end should be now, shaped like a path's value.
+            dt: the period.
+            velocity: the target's rate of change, shaped like it; for a pose also (*batch, 6), linear and
+                then angular. Without it the end trails a moving target by its speed / feedback.
+            feedback: as in `track`.
+            damping: as in `track`.
+            drift_gain: as in `track`, toward `home`.
+            home: the joint positions that `drift_gain` returns to, (*batch, n).
+            network: a `Network`, which carries its estimate from one call to the next.
+
+        >>> arm, q = tz.Arm(), [0.3, 0.3, 0.5]
+        >>> for _ in range(100):
+        ...     q = arm.step(q, [2.0, 1.5], dt=0.02)
+        >>> arm.position(q).round(decimals=6).tolist()
+        [2.0, 1.5, 0.0]
+        """
+        if network is not None and not isinstance(network, Network):
+            raise InputError(f"step needs one object to carry the estimate: make Network({network!r:.80}) once.")
+        now, goal, rate, rest, *_ = lightest(
+            self.as_joints(q, finite=False),
+            self.as_own(target, "target", finite=False),
+            None if velocity is None else self.as_own(velocity, "velocity", finite=False),
+            None if home is None else self.as_joints(home, "home"),
+            *(() if network is None else network.parameters()),
+        )
+        batch, member, rows = poses.split_shape(goal.shape, "target")
+        steerings = self._steerings(rows, feedback, damping, drift_gain, dt)
+        self.require_inside(now, steerings.host.kinematics, "q", _STEP_MARGIN)
+        if batch != now.shape[:-1]:
+            batch = broadcast_batches(q=now.shape[:-1], target=batch)
+        joints = (now.shape[-1],)
+        now, goal = _flatten(now, batch, joints, "q"), _flatten(goal, batch, member, "target", check=True)
+        if rows == 6:
+            poses.require_rigid(goal, "target")
+        if rate is not None:
+            is_twist = rate.shape[-1:] == (rows,)
+            rate = _flatten(rate, batch, (rows,) if is_twist else member, "velocity", check=True)
+            rate = rate if is_twist else poses.twist(goal, rate)
+        if rest is not None:
+            rest = _flatten(rest, batch, joints, "home")
+        elif drift_gain:
+            raise InputError("drift_gain needs the joint positions to return to; give them as home.")
+
+        steering, X = steerings[now], None
+        reading = steering.read(now, goal)
+        if network is not None:
+            estimate = network.follow(to_tensor(steering.augment(reading.J)), dt)
+            X = on_host(estimate) if steering is steerings.host else estimate
+        return to_tensor((now + steering.velocity(reading, rate, rest, X) * float(dt)).reshape(*batch, -1))
+
+    def _steerings(self, rows: int, feedback: float, damping: float, drift_gain: float, dt: float) -> Steerings:
+        """The law of the last `step`, as long as its settings and the arm's place stay the same."""
+        key = rows, feedback, damping, drift_gain, dt, *map(id, self._buffers.values())
+        if self._stepping is None or self._stepping[0] != key:
+            self._stepping = key, Steerings(self, rows, Tuning(feedback, damping, drift_gain, positive(dt, "dt")))
+        return self._stepping[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stepping": None}
+
+    def extra_repr(self) -> str:
+        return ", ".join(self.joint_names)
+
+
+def _flatten(value: Array, batch: tuple[int, ...], member: tuple[int, ...], name: str, check: bool = False) -> Array:
+    """`value` as (B, *member)."""
+    if check and not math.isfinite(on_host(value).sum()):
+        as_tensor(value, name)
+    if value.shape != batch + member:
+        own = tuple(value.shape[: -len(member)])
+        if value.shape[-len(member) :] != member or broadcast_batches(**{"the arm": batch, name: own}) != batch:
+            raise InputError(f"{name} must have the shape {batch + member}; got {tuple(value.shape)}.")
+        value = library(value).broadcast_to(value, batch + member)
+    return value.reshape(-1, *member)
+
+
+def _planar_joints(lengths: Any) -> list[Joint]:
+    values = as_tensor(lengths, "lengths", real=True)
+    if values.ndim != 1:
+        raise InputError(f"lengths must be a list with one number for each link; got {lengths!r:.80}.")
+    offsets = [(x, 0.0, 0.0) for x in (0.0, *(positive(length, "A link's length") for length in values.tolist()))]
+    return [
+        *(Joint(f"joint{i + 1}", xyz=xyz) for i, xyz in enumerate(offsets[:-1])),
+        Joint("end", "fixed", offsets[-1]),
+    ]

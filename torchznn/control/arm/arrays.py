@@ -1,0 +1,58 @@
+"""Running one piece of arithmetic on tensors or on NumPy views of them.
+
+A control period is a hundred operations on a few dozen numbers, so its time is all overhead, of which NumPy has
+a third. The arm's arithmetic therefore uses only what both libraries share, and gets views whenever no gradient
+and no other device needs tensors.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+#: A tensor or a NumPy array.
+Array = Any
+
+
+def library(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else torch
+
+
+def lightest(*tensors: Tensor | None) -> list[Array]:
+    """NumPy views of the tensors, if nothing is lost by that; else the tensors."""
+    recording = torch.is_grad_enabled()
+    if (
+        any(x is not None and (not x.is_cpu or (recording and x.requires_grad)) for x in tensors)
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return list(tensors)
+    return [x if x is None else x.numpy() for x in tensors]
+
+
+def on_host(x: Array) -> np.ndarray:
+    return x if isinstance(x, np.ndarray) else x.numpy(force=True)
+
+
+def to_tensor(x: Array) -> Tensor:
+    return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+
+
+def like(values: np.ndarray, x: Array) -> Array:
+    """Constants in the library, the dtype and on the device of `x`."""
+    return values.astype(x.dtype, copy=False) if isinstance(x, np.ndarray) else torch.from_numpy(values).to(x)
+
+
+def length(x: Array) -> Array:
+    """The norms (B, 1) of the rows of `x`, kept just above zero so that they can divide and be differentiated."""
+    return ((x * x).sum(1)[:, None] + 1e-36) ** 0.5
+
+
+_CROSS = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(9, 3).T.copy()
+
+
+def cross(a: Array, b: Array) -> Array:
+    """The cross products of the columns of two arrays (B, 3, k)."""
+    return like(_CROSS, a) @ (a[:, :, None] * b[:, None]).reshape(a.shape[0], 9, -1)
