@@ -1,6 +1,5 @@
 """What users hand to a controller, as checked arrays."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,13 @@ def require_inputs(model: Any, name: str) -> None:
 
 def numbers(value: Any, name: str) -> ndarray:
     # This runs at every step, and for a sound tensor NumPy's check is the quicker one.
-    if isinstance(value, Tensor) and value.dtype is torch.float64 and math.isfinite((array := to_array(value)).sum()):
+    if isinstance(value, Tensor) and value.dtype is torch.float64 and _finite(array := to_array(value)):
         return array
     return to_array(as_tensor(value, name, torch.float64, real=True))
+
+
+def _finite(array: ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(array)) == array.size
 
 
 def sample(value: Any, name: str, width: int) -> ndarray:

@@ -1,5 +1,7 @@
 """The chain rule along a path: how a change at one stage carries to the later ones."""
 
+import math
+
 import numpy as np
 from numpy import ndarray
 from scipy.linalg.blas import dtbsv
@@ -39,7 +41,7 @@ class Chain:
 
         band = self.rows.shape[-1]
         result = solve(self.rows, right)
-        if len(right) > 1 and not np.isfinite(result.sum()):
+        if len(right) > 1 and not math.isfinite(result.sum()):
             # Zero times NaN would carry one member's overflow to its neighbours.
             result = np.stack([solve(*member) for member in zip(self.rows, right, strict=True)])
         return result.reshape(self.shape)
@@ -53,7 +55,9 @@ def sensitivities(dynamics: Dynamics, jacobians: ndarray) -> ndarray:
     member, row = result[0].size, stage * columns
     strided(result, dynamics.past * row, (size, horizon, nu), (member, row + nu, columns + 1)).fill(1)
     windows = strided(result, dynamics.start * columns, (horizon, size, width, columns), (row, member, columns, 1))
-    outputs = result[:, dynamics.past :, nu:].swapaxes(0, 1)
-    for jacobian, window, output in zip(jacobians.swapaxes(0, 1), windows, outputs, strict=True):
-        output[...] = jacobian @ window
+    stages = jacobians.swapaxes(0, 1), windows, result[:, dynamics.past :, nu:].swapaxes(0, 1)
+    # For one member, plain matrices take a third of the time.
+    multiply = np.matmul if size > 1 else np.dot
+    for arguments in zip(*(stages if size > 1 else (x[:, 0] for x in stages)), strict=True):
+        multiply(*arguments)
     return result

@@ -15,11 +15,13 @@ from torchznn.control.predictive.objective import Objective
 from torchznn.control.predictive.observer import Observer
 from torchznn.control.predictive.optimizer import Optimizer, Status
 from torchznn.control.predictive.results import Plan
+from torchznn.control.predictive.stages import Stages
 from torchznn.core.errors import InputError
-from torchznn.core.tensors import broadcast_batches, count, placement, positive
+from torchznn.core.tensors import broadcast_batches, count, positive
 from torchznn.learning.stepper import Stepper
 
 MAX_HORIZON = 100_000
+_VERDICTS = [status.name.lower().replace("_", " ") for status in Status]
 
 
 @dataclass
@@ -27,6 +29,7 @@ class _Session:
     """What is carried from one step to the next."""
 
     observer: Observer
+    stages: Stages | None = None
     #: The last plan's rows (B, H, nu + ny).
     plan: ndarray | None = None
 
@@ -78,7 +81,7 @@ class PredictiveController(nn.Module):
         adaptation: float = 0.1,
         feedthrough: bool | None = None,
         curvature: bool = True,
-        tolerance: float = 1e-6,
+        tolerance: float = 1e-4,
         max_iterations: int = 100,
     ) -> None:
         super().__init__()
@@ -215,22 +218,28 @@ class PredictiveController(nn.Module):
             path[:, d.past :, : d.nu] = guess.take(np.arange(horizon), 1, mode="clip")
         target = np.zeros((size, horizon, d.stage + d.nu))
         target[..., d.nu : d.stage] = wanted
-        optimizer = Optimizer(d, self.objective, target, observer.offset, self.tolerance, self.curvature)
-        path, cost, status, trials = optimizer.run(path, limit)
+        if session.stages is None or session.stages.horizon != horizon:
+            session.stages = Stages(d, self.objective, horizon)
+        arguments = observer.members, target.reshape(size, -1), observer.offset, self.tolerance, self.curvature
+        warm = session.plan is not None and guess is None
+        path, cost, status, trials = Optimizer(session.stages, *arguments).run(path, limit, warm)
+        worst = int(status.max()) if np.count_nonzero(status) else 0
         session.plan = stages = path[:, d.past :]
-        if status.max() == Status.OVERFLOW:
+        if worst == Status.OVERFLOW:
             session.plan = np.where(np.isfinite(stages), stages, history[:, -1:])
-        dtype, device = placement(like) if isinstance(like, Tensor) else (d.dtype, d.device)
+        dtype, device = (
+            (like.dtype, like.device) if isinstance(like, Tensor) and like.is_floating_point() else (d.dtype, d.device)
+        )
         u, y = (
             torch.from_numpy(x.swapaxes(0, 1).reshape(horizon, *d.batch, -1).copy()).to(device, dtype)
             for x in (stages[..., : d.nu], d.clamp(stages[..., d.nu :]))
         )
         costs = torch.from_numpy(cost.reshape(d.batch)).to(device, dtype)
-        worst = Status(status.max()).name.lower().replace("_", " ")
+        verdict = _VERDICTS[worst]
         if not d.batch:
-            return Plan(u, y, costs, not status[0], int(trials[0]), worst)
+            return Plan(u, y, costs, not status[0], int(trials[0]), verdict)
         converged, iterations = (torch.from_numpy(x.reshape(d.batch)).to(device) for x in (status == 0, trials))
-        return Plan(u, y, costs, converged, iterations, worst)
+        return Plan(u, y, costs, converged, iterations, verdict)
 
     def sensitivities(self, y: Any, u: Any) -> Tensor:
         """∂y[i]/∂u[j], (n, ny, n, nu), along the model's response to the inputs u (n, nu) from the measurement y.

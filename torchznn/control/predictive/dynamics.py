@@ -8,11 +8,13 @@ own input. At a controller's sizes the calls are most of the cost, and NumPy's c
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
+from scipy.special import expit
 from torch import Tensor
 
 from torchznn.core.errors import SolverError
@@ -23,10 +25,27 @@ from torchznn.learning.stepper import Stepper
 
 # A fit leaves a small weight on u[k] even where the plant has none. A real one is at least this share of the largest.
 _FEEDTHROUGH_SHARE = 0.2
+# From this many values on, torch's sigmoid, which is faster than SciPy's, repays its call.
+_LARGE = 3000
+# Scratch arrays of this many values stay in the processor's cache.
+_PIECE = 24_000
 
 
 def to_array(value: Tensor) -> ndarray:
-    return to_numpy(value).astype(np.float64, copy=False)
+    return to_numpy(value if value.dtype is torch.float64 else value.double())
+
+
+def in_pieces(work: Callable[[ndarray], tuple[ndarray, ...]], batch: ndarray, scratch: int) -> tuple[ndarray, ...]:
+    """`work` on a batch, a few members at a time, where each needs `scratch` values on the way."""
+    size = max(_PIECE // max(scratch, 1), 1)
+    if len(batch) <= 2 * size:
+        return work(batch)
+    first = work(batch[:size])
+    results = tuple(np.empty((len(batch), *x.shape[1:])) for x in first)
+    for start in range(0, len(batch), size):
+        for result, piece in zip(results, work(batch[start : start + size]) if start else first, strict=True):
+            result[start : start + size] = piece
+    return results
 
 
 def output_units(model: Stepper) -> ndarray:
@@ -97,7 +116,7 @@ class Dynamics:
             for row in range(self.past, path.shape[1]):
                 path[:, row : row + 1, self.nu :] = self.advance(path[:, row - self.past : row + 1], members) + offset
 
-    def linearize(self, path: ndarray, members: ndarray, curved: bool = False) -> tuple[ndarray, ndarray, ndarray]:
+    def linearize(self, path: ndarray, members: ndarray, curved: bool = False) -> tuple[ndarray, ...]:
         """`advance`, its Jacobians (B, H, ny, width), and its second derivatives (B, H, ny, nu²) by the input.
 
         The last have no columns unless `curved`. Outputs are clamped where they are fed back but not where they are
@@ -117,7 +136,7 @@ class Dynamics:
         with torch.no_grad():
             return self._returned(self.model.advance(*self._arguments(windows, members)), members)
 
-    def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ndarray, ndarray]:
+    def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ...]:
         (size, horizon, _), nu, ny = windows.shape, self.nu, self.ny
         nudges = math.sqrt(self.eps) * (1 + np.abs(windows[..., -nu:]))
         copies = np.repeat(windows[:, None], 1 + nu * curved, 1)
@@ -161,40 +180,47 @@ class Dynamics:
 
 
 class FoldedDynamics(Dynamics):
-    """For a step V tanh(W x + b) + A x + c, each derivative is one product with a constant matrix."""
+    """For a step V tanh(W x + b) + A x + c, each derivative is one product with a constant matrix.
+
+    It works on s = sigmoid(2(W x + b)), which is the faster to compute: tanh = 2s − 1, and tanh' = 4s(1 − s).
+    """
 
     def __init__(self, weights: tuple[Tensor, ...], *arguments: Any) -> None:
         super().__init__(*arguments)
-        W, self._b, V, A, self._c = map(to_array, weights)
+        W, b, V, A, c = map(to_array, weights)
         W, A, neurons = W @ self._spread, A @ self._spread, len(W)
-        self._W, self._V, self._A = W.T.copy(), V.T.copy(), A.T.copy()
-        self._slopes = -(V.T[:, :, None] * W[:, None]).reshape(neurons, A.size)
-        self._linear = A.ravel() - self._slopes.sum(0)
+        self._W, self._b, self._V, self._A, self._c = 2 * W.T.copy(), 2 * b, 2 * V.T.copy(), A.T.copy(), c - V.sum(1)
+        self._slopes, self._linear = 4 * (V.T[:, :, None] * W[:, None]).reshape(neurons, A.size), A.ravel()
         by_input = W[:, -self.nu :]
-        self._bends = 2 * np.einsum("ih,hj,hk->hijk", V, by_input, by_input).reshape(neurons, self.ny * self.nu**2)
+        self._bends = 16 * np.einsum("ih,hj,hk->hijk", V, by_input, by_input).reshape(neurons, self.ny * self.nu**2)
         self.eps = float(np.finfo(np.float64).eps)
 
     def _layers(self, windows: ndarray) -> tuple[ndarray, ndarray]:
         x = windows.reshape(-1, self.width)
         hidden = x.dot(self._W)
         hidden += self._b
-        # In place, and twice as fast as NumPy's.
-        torch.from_numpy(hidden).tanh_()
+        if hidden.size < _LARGE:
+            expit(hidden, hidden)
+        else:
+            torch.from_numpy(hidden).sigmoid_()
         return hidden, (hidden.dot(self._V) + x.dot(self._A) + self._c).reshape(len(windows), -1, self.ny)
 
     def _advance(self, windows: ndarray, members: ndarray) -> ndarray:
         return self._layers(windows)[1]
 
-    def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ndarray, ndarray]:
+    def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ...]:
+        return in_pieces(functools.partial(self._derivatives, curved), windows, windows.shape[1] * len(self._b))
+
+    def _derivatives(self, curved: bool, windows: ndarray) -> tuple[ndarray, ...]:
         hidden, values = self._layers(windows)
-        square = hidden * hidden
-        jacobians = square.dot(self._slopes)
+        slope = 1 - hidden
+        slope *= hidden
+        jacobians = slope.dot(self._slopes)
         jacobians += self._linear
         bends = jacobians[:, :0]
         if curved:
-            square -= 1
-            square *= hidden
-            bends = square.dot(self._bends)
+            slope *= np.subtract(0.5, hidden, hidden)
+            bends = slope.dot(self._bends)
         return values, jacobians.reshape(*values.shape, -1), bends.reshape(*values.shape, -1)
 
 

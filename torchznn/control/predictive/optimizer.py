@@ -11,20 +11,22 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy import ndarray
+from numpy import count_nonzero, ndarray
 
 from torchznn.control.predictive.chain import Chain
-from torchznn.control.predictive.constraints import HARD, SIDES, Programme, diagonal
-from torchznn.control.predictive.dynamics import Dynamics
-from torchznn.control.predictive.objective import Objective, dot
-from torchznn.control.predictive.steps import DENSE_LIMIT, BandedStep, DenseStep, Step, terms_of
+from torchznn.control.predictive.constraints import HARD, Programme
+from torchznn.control.predictive.stages import SIDES, Stages, dot
+from torchznn.control.predictive.steps import DENSE_LIMIT, BandedStep, DenseStep, Step, times
 from torchznn.learning.damping import adapt
 
 _NEWTON_TRIES = 8
+# The error of a predicted response, as a share of its distance from the reference: in a result, and at a warm start.
+_EXACT, _ROUGH = 1e-6, 0.3
 # It keeps the step defined where an input has neither an effect nor a weight.
 _LEAST_DAMPING = 1e-14
 # A pulse response whose second half holds this many times the energy of its first grows exponentially.
 _UNSTABLE = 1e3
+_HARDNESS = np.array([1.0, HARD]).reshape(2, 1, 1, 1)
 
 
 class Status(enum.IntEnum):
@@ -44,149 +46,201 @@ class Point:
     terms: ndarray
     gradient: ndarray
     cost: ndarray
+    chain: Chain | None = None
+    totals: ndarray | None = None
+
+    @property
+    def arrays(self) -> tuple[ndarray, ...]:
+        return self.path, self.jacobians, self.bends, self.terms, self.gradient, self.cost
 
     def take(self, chosen: ndarray) -> "Point":
-        return Point(*(array[chosen] for array in vars(self).values()))
+        return Point(*(array[chosen] for array in self.arrays))  # type: ignore[arg-type]
 
     def merged(self, chosen: ndarray, other: "Point") -> "Point":
         """With the `chosen` members taken from `other`, which holds only those."""
         if len(other.cost) == len(self.cost):
             return other
-        for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+        for mine, theirs in zip(self.arrays, other.arrays, strict=True):
             mine[chosen] = theirs
+        self.chain = self.totals = None
         return self
 
 
 class Optimizer:
-    """One optimisation, towards the `target` terms (B, H, K), with a constant `offset` (B, 1, ny) on each step."""
+    """One optimisation, of `members` of a batch, towards `target` terms, with an `offset` (B, 1, ny) on each step."""
 
-    #: The curvature of the cost in each term, (B, 1, K), and the cost's rounding error as a norm, (B,).
-    curvature: ndarray
+    #: The curvature of the cost in each input, (B, 1, nu), and the square root of its rounding error, (B,).
+    scale: ndarray
     noise: ndarray
+    #: For the bounds: the same curvature and the springs' stiffness, for each term.
+    curvature: ndarray
+    stiffness: ndarray
+    #: The damping, (B,), and whether an overflow has raised it.
+    damping: ndarray
+    blocked: ndarray
 
     def __init__(
-        self, dynamics: Dynamics, objective: Objective, target: ndarray, offset: ndarray, tolerance: float, curved: bool
+        self, stages: Stages, members: ndarray, target: ndarray, offset: ndarray, tolerance: float, curved: bool
     ) -> None:
-        self.dynamics, self.objective, self.target, self.offset = dynamics, objective, target, offset
-        self.tolerance, self.members = tolerance, np.arange(len(target))
+        self.stages, self.dynamics, self.tolerance = stages, stages.dynamics, tolerance
+        self.members, self.target, self.offset = members, target, offset
+        o = stages.objective
+        self.bounded = o.has_box or o.has_rates or o.has_soft
         # With lags, an input's curvature at one stage may cancel against its neighbours', and would mislead.
-        self.curved = curved and dynamics.input_lags == 1
+        self.curved = curved and self.dynamics.input_lags == 1
         self.unstable: bool | None = None
-        horizon = target.shape[1]
-        self.gauge = np.repeat(objective.gauge[None], dynamics.past + horizon, 0).ravel()
-        self.weights = np.repeat(objective.weights[None, None], horizon, 1)
-        self.weights[0, -1] = objective.last_weights
+        self.dense = False
 
     def take(self, chosen: ndarray) -> Self:
-        if chosen.all():
+        if count_nonzero(chosen) == len(chosen):
             return self
         part = copy.copy(self)
-        for name in ("target", "offset", "members", "curvature", "noise"):
-            setattr(part, name, getattr(self, name)[chosen])
+        vars(part).update({name: x[chosen] for name, x in vars(self).items() if isinstance(x, ndarray)})
         return part
 
-    def run(self, guess: ndarray, limit: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-        """From a guess of the paths: the paths, their costs, each `Status` and the numbers of trials."""
-        size = len(guess)
-        self._confine(guess)
-        point = self._settle(guess.copy(), None, np.full(size, np.inf), _NEWTON_TRIES)
-        if (lost := np.isinf(point.cost)).any():
-            point = point.merged(lost, self.take(lost)._roll_out(guess[lost]))
-        paths, costs, status, trials = np.empty_like(guess), np.empty(size), np.empty(size, int), np.empty(size, int)
-        part, damping, blocked = self, np.zeros(size), np.zeros(size, bool)
+    def run(self, guess: ndarray, limit: int, warm: bool) -> tuple[ndarray, ...]:
+        """From a guess of the paths: the paths, their costs, each `Status` and the numbers of trials.
+
+        A `warm` guess is the last plan, which the first step nearly always replaces, so it is settled only roughly.
+        """
+        self.stages.confine(guess)
+        self.damping, self.blocked = np.zeros(len(guess)), np.zeros(len(guess), bool)
+        part, point = self, self._start(guess, _ROUGH if warm and limit else _EXACT)
+        finished: list[tuple[ndarray, ...]] = []
         for trial in range(limit + 1):
-            change, promise = part._propose(point, damping)
-            negligible = part.tolerance * point.cost + part.noise**2
-            # The first step is always tried: from a warm start it may gain little and still matter to the inputs.
-            going = promise > (negligible if trial or not limit else 0.0)
-            if trial == limit or not going.all():
-                done = ~going | (trial == limit)
-                verdict = np.where(
-                    going, Status.ITERATION_LIMIT, Status.STALLED * (blocked | ~(promise >= -negligible))
-                )
-                verdict[np.isinf(point.cost)] = Status.OVERFLOW
-                index = part.members[done]
-                paths[index], costs[index], status[index] = point.path[done], point.cost[done], verdict[done]
-                trials[index] = trial
-                if done.all():
+            step, change, promise = part._propose(point)
+            # The first step is always tried: it may gain little and still matter to the inputs.
+            if trial or not limit:
+                going = (promise > part._negligible(point)) & (trial < limit)
+                if not part._retire(going, point, promise, trial, finished):
                     break
-                part, point, change = part.take(going), point.take(going), change[going]
-                promise, damping, blocked = promise[going], damping[going], blocked[going]
-            point, damping, blocked = part._try(point, change, promise, damping, blocked)
-        return paths, costs, status, trials
+                if count_nonzero(going) < len(going):
+                    part, point, step = part.take(going), point.take(going), step.take(going)
+                    change, promise = change[going], promise[going]
+            point, promise = part._try(point, step, change, promise, rough=warm and not trial)
+            going = ~(promise <= part._negligible(point))
+            if not part._retire(going, point, promise, trial + 1, finished):
+                break
+            if count_nonzero(going) < len(going):
+                part, point = part.take(going), point.take(going)
+        if len(finished) == 1:
+            return finished[0][1:]
+        members, *results = map(np.concatenate, zip(*finished, strict=True))
+        return tuple(x[members.argsort()] for x in results)
 
-    def _try(
-        self, point: Point, change: ndarray, promise: ndarray, damping: ndarray, blocked: ndarray
-    ) -> tuple[Point, ndarray, ndarray]:
-        """The better of the old and the new point, the next damping, and whether an overflow caused that damping."""
-        d = self.dynamics
-        move = np.zeros(point.path.shape)
-        move[:, d.past :] = change[..., : d.stage]
+    def _negligible(self, point: Point) -> ndarray:
+        return self.tolerance * point.cost + self.noise * self.noise
+
+    def _retire(self, going: ndarray, point: Point, promise: ndarray, trials: int, finished: list) -> int:
+        """Note the results of the members that are not `going` on, and count those that are."""
+        size, left = len(going), count_nonzero(going)
+        if left < size:
+            status, negligible = np.zeros(size, int), self._negligible(point)
+            if count_nonzero(odd := ~(np.abs(promise) <= negligible) | self.blocked):
+                status[odd] = Status.STALLED
+                status[promise > negligible], status[np.isinf(point.cost)] = Status.ITERATION_LIMIT, Status.OVERFLOW
+            results = self.members, point.path, point.cost, status, np.array([trials] * size)
+            finished.append(tuple(x[~going] for x in results) if left else results)
+        return left
+
+    def _start(self, guess: ndarray, accuracy: float) -> Point:
+        point = self._settle(guess.copy(), accuracy)
+        if not count_nonzero(lost := np.isinf(point.cost)):
+            return point
+        # Newton's method does not converge from this guess, so the stages are simulated one by one.
+        part, path = self.take(lost), guess[lost]
+        self.dynamics.roll_out(path, part.members, part.offset)
+        return point.merged(lost, part._point(path, *self.dynamics.linearize(path, part.members, self.curved)[1:]))
+
+    def _try(self, point: Point, step: Step, change: ndarray, promise: ndarray, rough: bool) -> tuple[Point, ndarray]:
+        """The better of the old and the new point, and the most that a step from it can promise, or NaN."""
+        d, size = self.dynamics, len(change)
+        stages, move = change.reshape(size, self.stages.horizon, -1), np.zeros(point.path.shape)
+        move[:, d.past :] = stages[..., : d.stage]
         path = point.path + move
-        self._confine(path)
-        trial = self._settle(path, self._energy(move), point.cost, _NEWTON_TRIES)
+        self.stages.confine(path)
+        trial = self._settle(path, _EXACT, self._energy(move), np.sqrt(point.cost))
         ratio = (point.cost - trial.cost) / promise
-        if damping.any():
-            damping = adapt(damping, ratio)
-        if (ratio > 0.25).all():
-            return trial, damping, blocked & (ratio < 0.75)
+        if isinstance(step, DenseStep):
+            dense, through_outputs = self.stages.dense, self._totals(trial)[..., : d.nu].reshape(size, -1)
+            gradient = through_outputs + trial.gradient.take(dense.own, 1).dot(dense.slopes)
+            further = step.promise_after(stages[..., : d.nu].reshape(size, -1), gradient)
+        else:
+            further = np.full(size, np.nan)
+        if count_nonzero(self.damping):
+            self.damping, self.blocked = adapt(self.damping, ratio), self.blocked & ~(ratio > 0.75)
+        if count_nonzero(good := ratio > 0.25) == size:
+            return trial, further
+        if rough:
+            point = point.merged(~good, self.take(~good)._start(point.path[~good], _EXACT))
+        better, poor = trial.cost < point.cost, ~good & (promise > self._negligible(point))
         # Damping as large as the curvature along a poor step halves it.
-        inputs = change[..., : d.nu]
-        along = 2 * promise / dot(inputs, self.curvature[..., : d.nu] * inputs)
-        damping = np.where(ratio > 0.25, damping, np.fmax(damping, np.where(ratio > 0, 0.3, 1.0) * along))
-        better = ratio > 0
-        return point.merged(better, trial.take(better)), damping, np.isinf(trial.cost)
+        along = np.where(better, 0.6, 2.0) * promise / (self.scale * np.square(stages[..., : d.nu])).sum((1, 2))
+        self.damping = np.where(poor, np.fmax(self.damping, along), self.damping)
+        self.blocked = np.where(poor, np.isinf(trial.cost), self.blocked)
+        return point.merged(better, trial.take(better)), np.where(good, further, np.nan)
 
-    def _propose(self, point: Point, damping: ndarray) -> tuple[ndarray, ndarray]:
-        """The change of the terms, and the fall in cost that it promises."""
-        d, objective = self.dynamics, self.objective
-        weights = np.repeat(self.weights, len(damping), 0)
-        if self.curved and not self.unstable:
-            weights[..., : d.nu, : d.nu] = self._second_order(point)
-        dense = not self.unstable and weights.shape[1] * d.nu <= DENSE_LIMIT
-        step = (DenseStep if dense else BandedStep)(d, point.jacobians)
-        change, restraint = self._solve(step, weights, point.gradient, point.terms, damping)
-        pushed = (weights @ change[..., None])[..., 0]
-        pushed[..., : d.nu] -= restraint * change[..., : d.nu]
-        promise = -dot(change, point.gradient + 0.5 * pushed)
-        if objective.has_soft:
-            promise += objective.violation_cost(point.terms) - objective.violation_cost(point.terms + change)
-        return change, np.where(np.isinf(point.cost), np.nan, promise)
+    def _propose(self, point: Point) -> tuple[Step, ndarray, ndarray]:
+        """The linearised problem, the change of the terms that solves it, and the fall in cost that this promises."""
+        stages, nu = self.stages, self.dynamics.nu
+        bend = self._second_order(point) if self.curved and not self.unstable else None
+        arguments = stages, point.jacobians, self._damped(bend, self.damping), point.gradient
+        step: Step
+        if self.dense:
+            dense, change = stages.dense, np.empty(point.terms.shape)
+            step, slopes = DenseStep.condensed(*arguments)
+            change[:, dense.own] = own = self._solve(step, point.terms.take(dense.own, 1))
+            change[:, dense.outputs] = times(slopes, own.dot(dense.inputs))
+        else:
+            step = BandedStep(*arguments)
+            change = self._solve(step, point.terms)
+        promise = point.cost - stages.cost(point.terms + change, self.target)[0]
+        if bend is not None:
+            inputs = change.reshape(len(change), stages.horizon, -1)[..., :nu]
+            squares = inputs[..., None] * inputs[..., None, :]
+            promise -= 0.5 * dot(bend.reshape(len(bend), -1), squares.reshape(len(bend), -1))
+        return step, change, promise
 
-    def _solve(
-        self, step: Step, weights: ndarray, gradient: ndarray, terms: ndarray, damping: ndarray
-    ) -> tuple[ndarray, ndarray]:
-        """The step inside the bounds, and what the damping has added to the weights of the inputs."""
-        objective, nu = self.objective, self.dynamics.nu
-        restraint = (damping + _LEAST_DAMPING)[:, None, None] * self.curvature[..., :nu]
-        diagonal(weights)[..., :nu] += restraint
-        if not objective.bounded:
-            return step.solve(weights, gradient), restraint
-        stiffness = np.where(objective.soft, objective.soft, HARD * self.curvature)
-        room = objective.edges - SIDES * terms
-        return Programme(step, weights, gradient, room, stiffness, self.curvature, objective.margin).solve(), restraint
+    def _totals(self, point: Point) -> ndarray:
+        """The total derivative (B, H, nu + ny) of the outputs' cost by each entry of the path."""
+        if point.totals is None:
+            d, stages, gradient = self.dynamics, self.stages, point.gradient
+            if stages.objective.has_soft:
+                gradient = gradient + stages.soft * stages.violations(point.terms)
+            partial = np.zeros(point.path.shape)
+            partial[:, d.past :] = gradient.reshape(len(gradient), stages.horizon, -1)[..., : d.stage]
+            point.totals = (point.chain or Chain(d, point.jacobians)).backward(partial)[:, d.past :]
+        return point.totals
+
+    def _damped(self, bend: ndarray | None, damping: ndarray) -> ndarray:
+        size, nu = len(damping), self.dynamics.nu
+        result = np.zeros((size, self.stages.horizon, nu, nu)) if bend is None else bend.copy()
+        result.reshape(size, -1, nu * nu)[..., :: nu + 1] += (damping + _LEAST_DAMPING)[:, None, None] * self.scale
+        return result
+
+    def _solve(self, step: Step, terms: ndarray) -> ndarray:
+        if not self.bounded:
+            return step.solve(step.gradient)
+        return Programme(step, step.bounds.edges - SIDES * terms, self.stiffness, self.curvature).solve()
 
     def _second_order(self, point: Point) -> ndarray:
         """The convex part of the curvature (B, H, nu, nu) that the model's bend in its input adds to the cost.
 
         Where the reference is out of reach, this term outweighs the move weight, and without it steps overshoot.
         """
-        d, objective, gradient = self.dynamics, self.objective, point.gradient
-        if objective.has_soft:
-            gradient = gradient + objective.soft * objective.violations(point.terms)
-        partial = np.zeros(point.path.shape)
-        partial[:, d.past :] = gradient[..., : d.stage]
-        multipliers = Chain(d, point.jacobians).backward(partial)[:, d.past :, None, d.nu :]
-        blocks = (multipliers @ point.bends).reshape(*gradient.shape[:2], d.nu, d.nu)
-        if d.nu == 1:
-            return np.maximum(blocks, 0)
-        values, vectors = np.linalg.eigh(np.nan_to_num(blocks, posinf=0, neginf=0))
+        nu = self.dynamics.nu
+        blocks = (self._totals(point)[:, :, None, nu:] @ point.bends).reshape(len(point.cost), -1, nu, nu)
+        if nu == 1:
+            return np.maximum(blocks, 0.0)
+        values, vectors = np.linalg.eigh(np.where(np.isfinite(blocks), blocks, 0.0))
         return vectors * np.maximum(values, 0)[..., None, :] @ vectors.swapaxes(-1, -2)
 
-    def _settle(self, path: ndarray, moved: ndarray | None, rival: ndarray, tries: int) -> Point:
+    def _settle(
+        self, path: ndarray, accuracy: float, moved: ndarray | None = None, rival: ndarray | None = None, tries: int = 1
+    ) -> Point:
         """Close the gaps in paths whose last change had the energy `moved`, or give them an infinite cost.
 
-        A path that is plainly worse than the `rival` cost is settled only far enough to show that.
+        A path whose root cost is plainly above its `rival` is settled only far enough to show that.
         """
         d = self.dynamics
         values, jacobians, bends = d.linearize(path, self.members, self.curved)
@@ -195,68 +249,62 @@ class Optimizer:
         chain = Chain(d, jacobians)
         if self.unstable is None:
             self._survey(chain, path)
+        correction = self._steer(path, jacobians, gaps[:, d.past :, d.nu :]) if self.unstable else chain.forward(gaps)
+        path += correction
         if self.unstable:
-            correction = self._steer(path, jacobians, gaps[:, d.past :, d.nu :])
-            path += correction
-            self._confine(path)
+            self.stages.confine(path)
         else:
-            correction = chain.forward(gaps)
-            path += correction
-        point = self._point(path, jacobians, bends)
-        energy = self._energy(correction)
+            # Nothing depends on the last output, so its correction is exact.
+            correction[:, -1] = 0
+        point = self._point(path, jacobians, bends, chain)
+        energy, norm = self._energy(correction), np.sqrt(point.cost)
         # Newton's corrections shrink quadratically, which tells what the next one would be.
-        left = np.sqrt(energy) * (1.0 if moved is None else np.fmin(energy / moved, 1.0))
-        norm = np.sqrt(point.cost)
-        unsettled = ~(left <= np.maximum(self.tolerance * norm, 0.1 * (norm - np.sqrt(rival))) + self.noise)
-        if unsettled.any():
-            point.cost[unsettled] = np.inf
-            again = unsettled & (energy < (moved if moved is not None and tries < _NEWTON_TRIES else np.inf))
-            if tries > 1 and again.any():
-                return point.merged(
-                    again, self.take(again)._settle(path[again], energy[again], rival[again], tries - 1)
-                )
-        return point
+        left = np.sqrt(energy) if moved is None else np.sqrt(energy) * np.fmin(energy / moved, 1.0)
+        settled = left <= accuracy * norm + self.noise
+        if count_nonzero(settled) == len(path):
+            return point
+        unsettled = ~settled if rival is None else ~settled & ~(left <= 0.1 * (norm - rival))
+        point.cost[unsettled] = np.inf
+        again = unsettled & (energy < (np.inf if moved is None or tries == 1 else moved))
+        if tries == _NEWTON_TRIES or not count_nonzero(again):
+            return point
+        rival = None if rival is None else rival[again]
+        return point.merged(again, self.take(again)._settle(path[again], accuracy, energy[again], rival, tries + 1))
 
     def _steer(self, path: ndarray, jacobians: ndarray, gaps: ndarray) -> ndarray:
         """Close the gaps with the help of the inputs, since an unstable plant would magnify them on its own."""
-        d, size = self.dynamics, len(path)
-        terms, weights = terms_of(path, d.past, d.nu), np.repeat(self.weights, size, 0)
-        change, _ = self._solve(BandedStep(d, jacobians, gaps), weights, 0 * terms, terms, np.zeros(size))
+        d, terms = self.dynamics, self.stages.terms(path)
+        step = BandedStep(self.stages, jacobians, self._damped(None, np.zeros(len(path))), np.zeros(terms.shape), gaps)
+        change = self._solve(step, terms).reshape(*gaps.shape[:2], -1)
         return np.concatenate([0 * path[:, : d.past], change[..., : d.stage]], 1)
 
-    def _roll_out(self, path: ndarray) -> Point:
-        """Simulate stage by stage, for a guess from which Newton's method does not converge."""
-        d = self.dynamics
-        d.roll_out(path, self.members, self.offset)
-        _, jacobians, bends = d.linearize(path, self.members, self.curved)
-        return self._point(path, jacobians, bends)
-
-    def _point(self, path: ndarray, jacobians: ndarray, bends: ndarray) -> Point:
-        terms = terms_of(path, self.dynamics.past, self.dynamics.nu)
-        cost, gradient = self.objective.cost(terms, self.target)
-        return Point(path, jacobians, bends, terms, gradient, np.fmin(cost, np.inf))
+    def _point(self, path: ndarray, jacobians: ndarray, bends: ndarray, chain: Chain | None = None) -> Point:
+        terms = self.stages.terms(path)
+        cost, gradient = self.stages.cost(terms, self.target)
+        return Point(path, jacobians, bends, terms, gradient, np.fmin(cost, np.inf), chain)
 
     def _survey(self, chain: Chain, path: ndarray) -> None:
         """Take the scales of the problem, and whether the plant is unstable, from its responses to a first pulse."""
-        d, objective, size = self.dynamics, self.objective, len(path)
-        energies = np.empty((size, path.shape[1] - d.past, d.nu))
+        d, stages, size = self.dynamics, self.stages, len(path)
+        energies = np.empty((size, stages.horizon, d.nu))
         for i in range(d.nu):
             pulse = np.zeros(path.shape)
             pulse[:, d.past, i] = 1
-            energies[..., i] = np.square(chain.forward(pulse)[:, d.past :]) @ objective.gauge
-        early, total = energies[:, : (energies.shape[1] + 1) // 2].sum(1), energies.sum(1)
-        self.unstable = bool(((total > _UNSTABLE * early) & (early > 0) | np.isinf(total)).any())
-        if self.unstable:
-            total = energies[:, : d.past + 3].sum(1)
-        total += objective.weights.diagonal()[-d.nu :]
-        total = np.where(total > 0, total, 1.0)
-        self.curvature = np.empty((size, 1, d.stage + d.nu))
-        self.curvature[:, 0, : d.nu] = self.curvature[:, 0, d.stage :] = total
-        self.curvature[..., d.nu : d.stage] = np.where(objective.gauge, objective.gauge, 1.0)[d.nu :]
+            energies[..., i] = np.square(chain.forward(pulse)).dot(stages.gauge[0])[:, d.past :]
+        sums = np.add.accumulate(energies, 1)
+        early = sums[:, (stages.horizon - 1) // 2]
+        self.unstable = count_nonzero(early[sums[:, -1] > _UNSTABLE * early]) > 0
+        scale = sums[:, : d.past + 3][:, -1:] if self.unstable else sums[:, -1:]
+        self.scale = scale + stages.objective.move_weight.diagonal()
+        self.scale[self.scale == 0] = 1
         self.noise = 30 * d.eps * np.sqrt(self._energy(path))
+        self.dense = stages.horizon * d.nu <= DENSE_LIMIT and not self.unstable and not stages.objective.has_soft
+        if self.bounded:
+            row = np.empty((2, size, 1, 2 * d.nu if self.dense else d.stage + d.nu))
+            row[..., : d.nu] = row[..., -d.nu :] = _HARDNESS * self.scale
+            if not self.dense:
+                row[..., d.nu : -d.nu] = stages.objective.violation_weight
+            self.curvature, self.stiffness = row.repeat(stages.horizon, 2).reshape(2, size, -1)
 
     def _energy(self, change: ndarray) -> ndarray:
-        return np.square(change).reshape(len(change), -1).dot(self.gauge)
-
-    def _confine(self, path: ndarray) -> None:
-        self.objective.confine(path[:, self.dynamics.past - 1 :, : self.dynamics.nu])
+        return np.square(change).reshape(len(change), -1).dot(self.stages.gauge.ravel())

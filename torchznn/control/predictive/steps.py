@@ -5,56 +5,104 @@ and the reference as a measurement, the minimum is the Kalman smoother's estimat
 it from the information form, which, unlike the covariance form, takes zero weights.
 """
 
+import copy
 import functools
+from typing import Self
 
 import numpy as np
 from numpy import ndarray
-from scipy.linalg.lapack import dgbsv
+from scipy.linalg.lapack import dgbsv, dposv
 
 from torchznn.control.predictive.chain import sensitivities, strided
-from torchznn.control.predictive.dynamics import Dynamics
+from torchznn.control.predictive.dynamics import in_pieces
+from torchznn.control.predictive.stages import Bounds, Stages, dot
 
 #: Up to this many unknown inputs, the dense form is the faster.
 DENSE_LIMIT = 32
 
 
-def terms_of(path: ndarray, past: int, nu: int) -> ndarray:
-    """The terms (B, H, 2·nu + ny, ...) of a path, or of its derivatives."""
-    return np.concatenate([path[:, past:], path[:, past:, :nu] - path[:, past - 1 : -1, :nu]], 2)
-
-
 class Step:
-    """Minimises Σ ½ δᵀ·weights·δ + gradientᵀ·δ over the changes δ (B, H, K) of the terms that the model allows."""
+    """Minimises ½ δᵀ·weights·δ + gradientᵀ·δ over the changes δ (B, n) of some terms, as the model allows them."""
 
-    def __init__(self, dynamics: Dynamics, jacobians: ndarray, defects: ndarray | None = None) -> None:
-        self.dynamics, self.jacobians, self.defects = dynamics, jacobians, defects
+    stages: Stages
+    bounds: Bounds
+    gradient: ndarray
 
-    def take(self, chosen: ndarray) -> "Step":
+    def take(self, chosen: ndarray) -> Self:
         """The same for some members."""
-        return type(self)(self.dynamics, self.jacobians[chosen], None if self.defects is None else self.defects[chosen])
+        part = copy.copy(self)
+        vars(part).update({name: x[chosen] for name, x in vars(self).items() if isinstance(x, ndarray)})
+        return part
 
-    def solve(self, weights: ndarray, gradient: ndarray) -> ndarray:
-        """δ, for weights (B, H, K, K) and a gradient (B, H, K); NaN for a member that has no minimum."""
+    def weigh(self, change: ndarray) -> ndarray:
+        """weights·δ."""
         raise NotImplementedError
+
+    def solve(self, gradient: ndarray, springs: ndarray | None = None) -> ndarray:
+        """δ, with `springs` added to the diagonal of the weights; NaN for a member that has no minimum."""
+        raise NotImplementedError
+
+    def respond(self, gradient: ndarray, springs: ndarray) -> ndarray:
+        """What a further gradient adds to δ."""
+        return self.solve(gradient, springs)
 
 
 class DenseStep(Step):
-    """Eliminates the outputs by their sensitivities. It is cubic in the horizon, and needs a path without defects."""
+    """Has only the inputs and the moves as its terms, with the outputs eliminated. It is cubic in the horizon."""
 
-    @functools.cached_property
-    def slopes(self) -> ndarray:
-        return terms_of(sensitivities(self.dynamics, self.jacobians), self.dynamics.past, self.dynamics.nu)
+    def __init__(self, stages: Stages, hessian: ndarray, gradient: ndarray) -> None:
+        self.stages, self.bounds, self.hessian, self.gradient = stages, stages.dense.bounds, hessian, gradient
 
-    def solve(self, weights: ndarray, gradient: ndarray) -> ndarray:
-        size, columns = len(gradient), self.slopes.shape[-1]
-        slopes = self.slopes.reshape(size, -1, columns)
-        hessian = slopes.swapaxes(1, 2) @ (weights @ self.slopes).reshape(slopes.shape)
-        right = (gradient.reshape(size, 1, -1) @ slopes).swapaxes(1, 2)
-        try:
-            inputs = np.linalg.solve(hessian, right)
-        except np.linalg.LinAlgError:
-            return BandedStep(self.dynamics, self.jacobians).solve(weights, gradient)
-        return (slopes @ -inputs).reshape(gradient.shape)
+    @classmethod
+    def condensed(cls, stages: Stages, jacobians: ndarray, bend: ndarray, gradient: ndarray) -> tuple[Self, ndarray]:
+        """The step for a gradient by all terms and a `bend` (B, H, nu, nu) on the inputs, and ∂Y/∂U."""
+
+        def condense(jacobians: ndarray) -> tuple[ndarray, ndarray]:
+            outputs = np.ascontiguousarray(sensitivities(d, jacobians)[:, d.past :, d.nu :])
+            slopes = outputs.reshape(len(outputs), -1, columns)
+            hessian = slopes.swapaxes(1, 2) @ (stages.output_weights @ outputs).reshape(slopes.shape)
+            hessian += dense.moves
+            return slopes, hessian
+
+        d, dense, columns = stages.dynamics, stages.dense, stages.horizon * stages.dynamics.nu
+        slopes, hessian = in_pieces(condense, jacobians, columns**2)
+        strided(hessian, 0, bend.shape, (columns**2, d.nu * (columns + 1), columns, 1))[...] += bend
+        through_outputs = times(slopes.swapaxes(1, 2), gradient.take(dense.outputs, 1))
+        return cls(stages, hessian, gradient.take(dense.own, 1) + through_outputs.dot(dense.inputs.T)), slopes
+
+    def weigh(self, change: ndarray) -> ndarray:
+        inputs = self.stages.dense.inputs
+        return times(self.hessian, change.dot(inputs)).dot(inputs.T)
+
+    def solve(self, gradient: ndarray, springs: ndarray | None = None) -> ndarray:
+        dense, hessian = self.stages.dense, self.hessian
+        if springs is not None:
+            hessian = hessian.copy()
+            hessian.reshape(len(hessian), -1)[:, dense.entries] += springs.dot(dense.squares)
+        return _solve_positive(hessian, -gradient.dot(dense.slopes)).dot(dense.slopes.T)
+
+    def promise_after(self, inputs: ndarray, gradient: ndarray) -> ndarray:
+        """A bound on what a further step can promise, after the change `inputs` (B, H·nu) that solved this one.
+
+        `gradient` is the cost's true gradient by the inputs there. Only its difference from the quadratic's own
+        can move the minimum, and bounds can only shorten that move.
+        """
+        surprise = gradient - self.gradient.dot(self.stages.dense.slopes) - times(self.hessian, inputs)
+        return 0.5 * dot(surprise, _solve_positive(self.hessian, surprise))
+
+
+def times(matrices: ndarray, vectors: ndarray) -> ndarray:
+    """Each member's matrix times its vector."""
+    return (matrices @ vectors[..., None])[..., 0] if len(vectors) > 1 else vectors.dot(matrices[0].T)
+
+
+def _solve_positive(matrices: ndarray, vectors: ndarray) -> ndarray:
+    results = vectors.copy()
+    for i, matrix in enumerate(matrices.swapaxes(1, 2)):
+        if dposv(matrix, results[i], 1, 0, 1)[2]:
+            # Rounding has hidden a direction in which the cost is flat.
+            results[i] = np.linalg.lstsq(matrix, vectors[i], 1e-16)[0] if np.isfinite(matrix).all() else np.nan
+    return results
 
 
 class BandedStep(Step):
@@ -65,21 +113,42 @@ class BandedStep(Step):
     model's outputs exceed the path's.
     """
 
-    def solve(self, weights: ndarray, gradient: ndarray) -> ndarray:
-        d, (size, horizon, _) = self.dynamics, gradient.shape
-        nu, ny, past = d.nu, d.ny, d.past
+    def __init__(
+        self, stages: Stages, jacobians: ndarray, bend: ndarray, gradient: ndarray, defects: ndarray | None = None
+    ) -> None:
+        self.stages, self.bounds, self.jacobians, self.bend = stages, stages.bounds, jacobians, bend
+        self.gradient, self.defects = gradient, defects
+
+    def weigh(self, change: ndarray) -> ndarray:
+        result, nu = self.stages.weigh(change), self.bend.shape[-1]
+        shape = *self.bend.shape[:2], -1
+        result.reshape(shape)[..., :nu] += (self.bend @ change.reshape(shape)[..., :nu, None])[..., 0]
+        return result
+
+    def respond(self, gradient: ndarray, springs: ndarray) -> ndarray:
+        return BandedStep(self.stages, self.jacobians, self.bend, gradient).solve(gradient, springs)
+
+    def solve(self, gradient: ndarray, springs: ndarray | None = None) -> ndarray:
+        d, (size, horizon, ny, _) = self.stages.dynamics, self.jacobians.shape
+        nu, past, block = d.nu, d.past, 2 * d.stage
         band, places, equations, pattern = _band_layout(nu, ny, past, d.start)
-        block, rows, moves = 2 * d.stage, 3 * band + 1, weights[..., -nu:, -nu:]
+        weights = np.repeat(self.stages.weights[None], size, 0)
+        weights[..., :nu, :nu] = self.bend
+        own = weights.reshape(size, horizon, -1)[..., :: weights.shape[-1] + 1]
+        gradient = gradient.reshape(own.shape)
+        if springs is not None:
+            own += springs.reshape(own.shape)
+        moves, constants = weights[..., -nu:, -nu:], pattern.repeat(size * horizon, 0).reshape(size, horizon, -1)
         parts = self.jacobians, self.jacobians, weights[..., :nu, :nu], weights[..., nu:-nu, nu:-nu], moves, -moves
-        constants = np.broadcast_to(pattern, (size, horizon, len(pattern)))
         entries = np.concatenate([*(x.reshape(size, horizon, -1) for x in parts), constants], 2)
         defects = np.zeros((size, horizon, ny)) if self.defects is None else self.defects
         right = np.concatenate([gradient[..., -nu:], gradient[..., :nu], defects, gradient[..., nu:-nu]], 2)
         # Pivots are chosen by size, so the equations of what a hard bound holds are scaled down to the others.
-        own, scale = weights.diagonal(0, 2, 3), np.ones((size, past + horizon, block))
+        scale = np.ones((size, past + horizon, block))
         scale[:, past:, : 2 * nu] /= np.maximum(np.concatenate([own[..., -nu:], own[..., :nu]], 2), 1)
         entries *= strided(scale, 0, (size, horizon, (past + 1) * block), (scale[0].size, block, 1))[..., equations]
         right *= -scale[:, past:]
+        rows = 3 * band + 1
         length = block * rows
         for member in range(size):
             # The history has columns to take the entries that fall there; LAPACK does not get to see them.
@@ -89,7 +158,7 @@ class BandedStep(Step):
             right[member] = np.nan if singular else solution.reshape(horizon, -1)
         change = np.concatenate([right[..., nu : 2 * nu], right[..., -ny:], right[..., nu : 2 * nu]], 2)
         change[:, 1:, -nu:] -= change[:, :-1, :nu]
-        return change
+        return change.reshape(size, -1)
 
 
 @functools.lru_cache(16)
@@ -106,4 +175,9 @@ def _band_layout(nu: int, ny: int, past: int, start: int) -> tuple[int, ndarray,
     pairs = [model, model[::-1], *blocks, (u, slope), (slope, slope), (before, slope), (multiplier, y), (y, multiplier)]
     rows, columns = (np.concatenate([pair[side] for pair in pairs], None) for side in (0, 1))
     band = int(np.abs(rows - columns).max())
-    return band, columns * (3 * band + 1) + 2 * band + rows - columns, rows, np.repeat([1.0, -1.0], [nu, 2 * (nu + ny)])
+    return (
+        band,
+        columns * (3 * band + 1) + 2 * band + rows - columns,
+        rows,
+        np.repeat([[1.0, -1.0]], [nu, 2 * (nu + ny)], 1),
+    )
