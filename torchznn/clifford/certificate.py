@@ -56,10 +56,10 @@ class SynchronizationCertificate(Certificate, kind="clifford.certificate"):
         if self.test == "algebraic":
             v = to_numpy(self.witness["v"])
             holds = algebraic.Comparison(self.system).holds(v, self.rate)
-            return holds and self.overshoot * (1 + 1e-12) >= algebraic.overshoot(v)
+            return holds and bool(self.overshoot >= np.linalg.norm(v) / v.min())
         found = self.multipliers()
         holds = inequality.holds(self.system, found, self.rate)
-        return holds and self.overshoot * (1 + 1e-4) >= inequality.overshoot(found.P) * (1 + 5e-5)
+        return holds and bool(self.overshoot**2 >= np.linalg.cond(found.P))
 
     def multipliers(self) -> Multipliers:
         """The witness of the matrix inequality, as NumPy arrays."""
@@ -90,6 +90,9 @@ class SynchronizationCertificate(Certificate, kind="clifford.certificate"):
         if self or solution is None:
             bound = self.envelope(t, 1.0 if initial is None else initial).reshape(len(t), -1).amax(1)
             draw_norm(axes, t, bound, f"certified envelope, rate {self.rate:.3g}", color="black", linestyle="--")
+        low, high = axes.get_ylim()
+        if high < 100 * low:
+            axes.set(yscale="linear", ylim=(0, high))
         axes.set(xlabel="t", title="Norm of the error" + ("" if self else " (not certified)"))
         axes.legend(fontsize="small")
         return figure

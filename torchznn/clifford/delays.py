@@ -1,6 +1,4 @@
-"""The two point delays: where they reach back to, and where they make the trajectory lose smoothness."""
-
-from collections.abc import Sequence
+"""The two point delays: their bounds, and where they reach back to."""
 
 import numpy as np
 import torch
@@ -12,11 +10,6 @@ from torchznn.core.errors import InputError
 from torchznn.core.results import to_numpy
 from torchznn.core.signals import Signal
 
-# Jumps in higher derivatives than this are left to the error control.
-_SMOOTHEST = 3
-_SEARCH_POINTS = 33
-_MAX_KINKS = 200_000
-
 
 class Delay:
     """A delay d(t) from 0 to `bound`, on a scale that reaches into the past."""
@@ -24,6 +17,7 @@ class Delay:
     def __init__(self, signal: Signal, bound: float, scale: TimeScale) -> None:
         self.signal, self.bound, self.scale = signal, bound, scale.with_past()
         self._dense = self.scale.is_real
+        self._fixed: Tensor | None = None
 
     @property
     def reach(self) -> float:
@@ -53,7 +47,11 @@ class Delay:
 
     def back(self, t: Tensor) -> Tensor:
         """The time of the scale nearest to t − d(t)."""
-        times = t - self.values(t)
+        if self._fixed is None:
+            times = t - (values := self.values(t))
+            self._fixed = values[0] if self.signal.constant else None
+        else:
+            times = t - self._fixed
         if self._dense:
             return times
         if times.requires_grad:
@@ -62,47 +60,3 @@ class Delay:
                 "delay. Detach it, or use the reals."
             )
         return like(self.scale.locate(to_numpy(times))[1], times)
-
-    @torch.no_grad()
-    def arrivals(self, sources: np.ndarray, start: float, stop: float) -> np.ndarray:
-        """The times t from `start` to `stop` at which t − d(t) passes one of the `sources`."""
-
-        def passed(t: np.ndarray, source: np.ndarray) -> np.ndarray:
-            # The delay need not make sense in a gap.
-            t = t if self._dense else self.scale.locate(t)[1]
-            return t - to_numpy(self.values(torch.from_numpy(t.ravel()))).reshape(t.shape) > source
-
-        if self.signal.constant:
-            return sources + to_numpy(self.values(torch.from_numpy(sources)))
-        grid = (sources[:, None] + np.linspace(0, 1.001 * self.bound, _SEARCH_POINTS)).clip(start, stop)
-        side = passed(grid, sources[:, None])
-        row, column = np.nonzero(side[:, :-1] != side[:, 1:])
-        low, high, first = grid[row, column], grid[row, column + 1], side[row, column]
-        for _ in range(48 if len(row) else 0):
-            middle = (low + high) / 2
-            same = passed(middle, sources[row]) == first
-            low, high = np.where(same, middle, low), np.where(same, high, middle)
-        return high
-
-
-def kinks(
-    delays: Sequence[Delay], scale: TimeScale, start: float, stop: float, jumps: Sequence[tuple[float, int]]
-) -> np.ndarray:
-    """The times in the scale's intervals at which a low derivative of the state jumps.
-
-    `jumps` holds the known (time, order), where order 0 is a jump of the state and 1 a jump of its rate.
-    Each delay passes a jump on, one order smoother. A delayed value also jumps at the middle of a gap.
-    """
-    low, high = scale.pieces(start - max((delay.reach for delay in delays), default=0.0), stop)
-    found = np.array([time for time, _ in jumps])
-    known = np.array([order for _, order in jumps])
-    sources = [found[known == order] for order in range(_SMOOTHEST + 1)]
-    sources[0] = np.r_[sources[0], high[:-1] + WATERSHED * (low[1:] - high[:-1])]
-    sources[1] = np.r_[sources[1], low[1:][(high > low)[1:]], high[:-1][(high > low)[:-1]]]
-    for order in range(_SMOOTHEST):
-        if 0 < len(sources[order]) < _MAX_KINKS:
-            times = np.concatenate([[], *(delay.arrivals(sources[order], start, stop) for delay in delays)])
-            piece = np.searchsorted(low, times, "right") - 1
-            inside = (piece >= 0) & (times > start) & (times < high[piece])
-            sources[order + 1] = np.unique(np.r_[sources[order + 1], times[inside]])
-    return np.unique(np.concatenate(sources[1:]))

@@ -55,6 +55,7 @@ def design_gains(network: CliffordHopfield, rate: float) -> Synchronization:
         limit = system.lags.moment.limit if system.lags.moment else np.inf
         cause = f"the kernel itself forgets only at the rate {limit:.4g}" if rate >= limit else "the delay is too long"
         raise SolverError(f"No gains are certified at the rate {rate:g}: {cause}. Ask for a lower rate.")
+    candidates: list[tuple[np.ndarray, np.ndarray | Multipliers]]
     candidates = [*_algebraic(system, rate), *_quadratic(system, rate)]
     for k1, witness in sorted(candidates, key=lambda candidate: float(np.linalg.norm(candidate[0]))):
         pair = Synchronization(network, torch.from_numpy(k1).to(network.C), k2)

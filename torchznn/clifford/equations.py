@@ -11,7 +11,9 @@ from torchznn.clifford.activation import Activation
 def _weigh(total: Tensor, x: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return total
-    return total + (x @ weights.mT if weights.ndim == 2 else torch.einsum("...ij,...j->...i", weights, x))
+    if weights.ndim > 2:
+        return total + torch.einsum("...ij,...j->...i", weights, x)
+    return torch.nn.functional.linear(x, weights).add_(total)
 
 
 @dataclass

@@ -108,8 +108,8 @@ class Kernel:
         self._mass = float(tails[0])
         if not self._mass > 0:
             raise InputError("The kernel is 0 wherever it was looked at. If it is a narrow peak, give its support.")
-        kept = np.count_nonzero(tails > self.tolerance * self._mass / 2)
-        self.support = float(high[kept - 1]) if reach == math.inf else reach
+        kept = int(np.count_nonzero(tails > self.tolerance * self._mass / 2))
+        self.support = float(high[kept - 1] if reach == math.inf else reach)
         self._limit = math.inf
         if reach == math.inf and masses[kept:].any():
             # An exponential tail squares its share when the lag doubles.
@@ -123,10 +123,16 @@ class Kernel:
         kept = kept if reach == math.inf else len(low)
         #: Between these lags the kernel is the quartic `table`.
         self.edges = self._coarsen(low[:kept], high[:kept], values[:kept].numpy())
-        self.support = float(self.edges[-1])
         samples = self(quadrature.nodes(self.edges[:-1], self.edges[1:]))
         powers = samples @ quadrature.TO_POWERS.T / np.diff(self.edges)[:, None] ** np.arange(5)
         self.table = PPoly(powers.T[::-1], self.edges)
+        #: The longest lag at which a point counts. The search for the support stops just short of a jump to 0.
+        self.reach = self.support * (1 + 1e-7) if reach == math.inf else reach
+        height = 1e-4 * float(values.max())
+        #: The lags at which the kernel jumps.
+        self.jumps = self._find_jumps(low, high, height)
+        if reach < math.inf and samples[-1, -1] > height:
+            self.jumps = np.append(self.jumps, reach)
 
     def __repr__(self) -> str:
         return f"Kernel(support={self.support:g}, tolerance={self.tolerance:g})"
@@ -181,12 +187,36 @@ class Kernel:
                 pending += [((i + j) // 2, j), (i, (i + j) // 2)]
         return np.unique(edges)
 
+    def _find_jumps(self, low: np.ndarray, high: np.ndarray, height: float) -> np.ndarray:
+        """Only a jump keeps its height across a panel that was halved to almost nothing."""
+        # One that lies on a panel's edge has halved nothing.
+        low, high = np.r_[low, high[:-1] * (1 - 1e-8)], np.r_[high, high[:-1] * (1 + 1e-8)]
+        left, right = self(low), self(high)
+        steep = (np.abs(right - left) > height) & (high - low < 1e-7 * high)
+        low, high, left, right = low[steep], high[steep], left[steep], right[steep]
+        for _ in range(32 if steep.any() else 0):
+            value = self(middle := (low + high) / 2)
+            before = np.abs(value - left) < np.abs(value - right)
+            low, high = np.where(before, middle, low), np.where(before, high, middle)
+        return np.unique(high)
+
+    def at_points(self, lags: np.ndarray, size: float | None = None) -> np.ndarray:
+        """K at any lags. Between points up to `size`, rounding as in 3 × 0.1 does not take a lag across a jump."""
+        reach = self.reach
+        if size is not None:
+            digits = 14 - math.floor(math.log10(size))
+            lags, reach = lags.round(digits), np.round(reach, digits)
+        values, near = np.zeros_like(lags), lags <= reach
+        if near.any():
+            values[near] = self(lags[near].clip(0))
+        return values
+
     def lattice(self, step: float) -> np.ndarray:
         """The weights h·K(jh) for j = 0, 1, ... on hℤ with h = `step`."""
-        points = math.floor(self.support / step + 1e-9) + 1
+        points = math.floor(self.reach / step + 1e-9) + 1
         if points > MAX_POINTS:
             raise InputError(f"The kernel covers {points:,} steps of {step:g}, and the limit is {MAX_POINTS:,}.")
-        return step * self(step * np.arange(points))
+        return step * self.at_points(step * np.arange(points), self.reach)
 
     def moment(self, timescale: TimeScale) -> Moment:
         """The function λ ↦ ∫ K(s) e^(λs) Δs on `timescale`, bounded from above. At 0 it is the mass."""

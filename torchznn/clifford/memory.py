@@ -22,7 +22,7 @@ _BLOCK = 2**20
 
 def _intervals(start: Start, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The intervals among a history's pieces, cut at its jumps and short enough to show its features."""
-    guides = [] if start.constant else np.linspace(low[0], high[-1], 129)
+    guides = np.linspace(low[0], high[-1], 0 if start.constant else 129)
     jumps = [time for signal in start.signals for time in signal.breakpoints(low[0], high[-1])]
     marks = np.unique(np.concatenate([low, high, guides, jumps]))
     inside = marks[:-1] < high[np.searchsorted(low, marks[:-1], "right") - 1]
@@ -101,19 +101,17 @@ class Convolution:
     def __call__(self, times: np.ndarray, now: float) -> Tensor:
         """The integrals (T, ...) at times from `now` on. What lies beyond `now` is asked of the integrand."""
         if self._known is None or self._known[0] != times.tobytes():
-            self._known = times.tobytes(), self._over_points(times) + self._over_panels(times, self._panels)
+            self._known = times.tobytes(), self._over_points(times, now) + self._over_panels(times, self._panels)
         total = self._known[1]
         if times.max() > now:
             total = total + self._over_panels(times, self._resolve(np.array([now]), times.max(keepdims=True)))
         return total.unflatten(1, self._shape)
 
-    def _over_points(self, times: np.ndarray) -> Tensor:
+    def _over_points(self, times: np.ndarray, now: float) -> Tensor:
         if self.step:
             return like(self._lattice[None, ::-1].copy(), self._values) @ self._values[-len(self._lattice) :]
-        lags = (times[:, None] - self._points).clip(0)
-        weights = np.zeros_like(lags)
-        if (near := lags <= self.kernel.support).any():
-            weights[near] = self.kernel(lags[near])
+        size = None if times.max() > now else 10 * (abs(now) + self.kernel.reach)
+        weights = self.kernel.at_points(times[:, None] - self._points, size)
         return like(weights * self._gaps, self._values) @ self._values
 
     def _over_panels(self, times: np.ndarray, panels: Panels) -> Tensor | float:

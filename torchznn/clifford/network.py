@@ -140,7 +140,9 @@ class CliffordHopfield(System):
             self._require_state(self.E)
 
     def _require_shape(self, name: str, shape: Sequence[int], wanted: tuple[int, ...]) -> None:
-        if tuple(shape[-len(wanted) :]) != wanted or 0 in shape:
+        if 0 in shape:
+            raise InputError(f"{name} is empty; it has shape {tuple(shape)}.")
+        if tuple(shape[-len(wanted) :]) != wanted:
             raise InputError(
                 f"{name} has shape {tuple(shape)}, but {self.neurons} neuron(s) of {self.algebra}, whose numbers have "
                 f"{self.algebra.dim} coefficient(s), need {wanted}."
@@ -276,7 +278,9 @@ class CliffordHopfield(System):
         def diagonal(*copies: Tensor) -> Tensor | None:
             return _needed(torch.stack([c.to(lead)[..., None].expand(*batch, *number).flatten(-2) for c in copies]))
 
-        A, B, G = (None if _needed(w) is None else self.algebra.real_form(w.to(lead)) for w in (self.A, self.B, self.G))
+        A, B, G = (
+            w if w is None else self.algebra.real_form(w.to(lead)) for w in map(_needed, (self.A, self.B, self.G))
+        )
         own = lag = spread = None
         if gains:
             k1, k2, k3, k4 = (gain.to(lead) for gain in gains)

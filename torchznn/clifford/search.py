@@ -66,6 +66,7 @@ class Search:
         found = Multipliers(P, R, alphas * np.r_[self.unit, shares])
         return found, self.unit * self._point[-len(designed) :]
 
+    @torch.inference_mode(False)
     def _set_units(self, decay: float) -> None:
         """Weigh each delayed term by how far back it looks, and choose the unit of time that makes their sum 1."""
         system = self.system

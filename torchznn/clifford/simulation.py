@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford.delays import Delay, kinks
+from torchznn.clifford.delays import Delay
 from torchznn.clifford.equations import Equations
 from torchznn.clifford.history import History, Start
 from torchznn.clifford.kernels import ExponentialKernel, Kernel
+from torchznn.clifford.kinks import kinks
 from torchznn.clifford.memory import Convolution, exponential_integral
 from torchznn.clifford.timescale import TimeScale
 from torchznn.core.errors import InputError, SolverError
@@ -67,6 +68,7 @@ class Simulation(Flow):
             self.convolution = Convolution(kernel, self._integrand, start, self.past, settings)
         self._zero = self.y.new_zeros(()).expand(start.state.shape)
         self._guessed: tuple[Tensor, Tensor] | None = None
+        self._sensed: Tensor | None = None
         self._tries = 0
         self.stats: dict[str, Any] = {"method": "recursion", "evaluations": 0, "steps": 0, "rejected": 0, "gaps": 0}
 
@@ -154,7 +156,7 @@ class Simulation(Flow):
         return False
 
     def accept(self, step: Step) -> None:
-        self.y, self._tries = step.y, 0
+        self.y, self._sensed, self._tries = step.y, None, 0
         self.max_step *= 1.2
         self.history.add_step(step)
         if self.convolution is not None and step.end > step.start:
@@ -166,12 +168,12 @@ class Simulation(Flow):
         """X (T, copies, *batch, n) at times of the scale. A `SolverError` carries the rows so far."""
         self._first, self._last = float(times[0]), float(times[-1])
         rows = Rows(len(times))
-        low, high = self.scale.pieces(self._first, self._last)
-        breaks = self._breakpoints() if (high > low).any() else times[:0]
+        pieces = len(self.scale.numbers(self._first, self._last))
+        breaks = times[:0] if self.scale.min_graininess else self._breakpoints()
         try:
-            for first in range(0, len(low), _CHUNK):
-                chunk = slice(first, first + _CHUNK)
-                self._cross(low[chunk], high[chunk], low[first + 1 : first + _CHUNK + 1], times, breaks, rows)
+            for first in range(0, pieces, _CHUNK):
+                low, high = self.scale.pieces(self._first, self._last, slice(first, first + _CHUNK + 1))
+                self._cross(low[:_CHUNK], high[:_CHUNK], low[1:], times, breaks, rows)
         except SolverError as error:
             error.partial = rows.result()
             raise
@@ -179,10 +181,14 @@ class Simulation(Flow):
 
     def _breakpoints(self) -> np.ndarray:
         delays = [delay for delay, _ in self.delays]
-        jumps = [(time, 1) for time in (self._first, *self.settings.breakpoints)]
-        for signal in self.history.start.signals:
-            jumps += [(time, 0) for time in signal.breakpoints(self._first - self.history.length, self._first)]
-        return kinks(delays, self.past, self._first, self._last, jumps)
+        past = self._first - self.history.length, self._first
+        jumps = [time for signal in self.history.start.signals for time in signal.breakpoints(*past)]
+        turns = [self._first, *self.settings.breakpoints]
+        if self.convolution is not None:
+            kernel = self.convolution.kernel
+            ends = np.unique(np.r_[self._first, *self.past.pieces(self._first - kernel.reach, self._last)][:-1])
+            turns += (ends[:, None] + kernel.jumps).ravel().tolist()
+        return kinks(delays, self.past, self._first, self._last, jumps, turns)
 
     def _cross(
         self,
@@ -239,11 +245,13 @@ class Simulation(Flow):
             rate = equations.add_distributed(rate, self.convolution(np.array([now]), now)[0])
         elif self.decay is not None:
             rate = equations.add_distributed(rate, integral)
-        self.y = X = X.add(equations.add_present(rate, X, equations.sense(X)), alpha=gap)
+        F = equations.sense(X) if self._sensed is None else self._sensed
+        self.y = X = X.add(equations.add_present(rate, X, F), alpha=gap)
+        self._sensed = F = equations.sense(X)
         self.history.add_point(following, X)
         if self.convolution is not None:
-            self.convolution.add_point(following, gap, equations.remembered(X))
+            self.convolution.add_point(following, gap, equations.remembered(X, F))
         elif self.decay is not None:
-            self.y = torch.cat([X, equations.remembered(X).lerp(integral, (1 + gap * self.decay).reciprocal())])
+            self.y = torch.cat([X, equations.remembered(X, F).lerp(integral, (1 + gap * self.decay).reciprocal())])
         self.stats["gaps"] += 1
         self.stats["evaluations"] += 1

@@ -168,14 +168,19 @@ class TimeScale:
             )
         return piece, near
 
-    def pieces(self, start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:
-        """The ends of all pieces from the one nearest `start` to the one nearest `stop`, cut at those times."""
-        (first, last), ends = self.locate(np.array([start, stop]))
+    def numbers(self, start: float, stop: float) -> range:
+        """The numbers of all pieces from the one nearest `start` to the one nearest `stop`."""
+        first, last = self.locate(np.array([start, stop]))[0].tolist()
         if last - first > MAX_POINTS:
             raise InputError(
                 f"{self} has {last - first:,} gaps from {start:g} to {stop:g}, and the limit is {MAX_POINTS:,}."
             )
-        low, high = self.bounds(np.arange(first, last + 1))
+        return range(first, last + 1)
+
+    def pieces(self, start: float, stop: float, part: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of those pieces, or of a `part` of them, cut at `start` and `stop`."""
+        numbers, ends = self.numbers(start, stop)[part], self.locate(np.array([start, stop]))[1]
+        low, high = self.bounds(np.arange(numbers.start, numbers.stop))
         return np.maximum(low, ends[0]), np.minimum(high, ends[1])
 
     def contains(self, t: Any) -> Tensor:

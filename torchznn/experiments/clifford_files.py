@@ -12,7 +12,7 @@ from torchznn.clifford import Clifford, CliffordHopfield, ExponentialKernel, Ker
 from torchznn.core.errors import InputError
 from torchznn.core.files import PathLike, read_arrays, read_yaml
 from torchznn.core.sources import as_signal
-from torchznn.core.tensors import as_tensor
+from torchznn.core.tensors import as_tensor, positive
 
 GAINS = ("k1", "k2", "k3", "k4")
 NAMES = (
@@ -64,6 +64,10 @@ def _numbers(value: Any, name: str) -> Tensor:
     return numbers
 
 
+def _positive(value: Any, name: str) -> float:
+    return positive(_numbers(value, name).squeeze(), name)
+
+
 def _per_neuron(value: Any, name: str) -> Tensor:
     """A number, a row, a column, or the diagonal matrix that papers write."""
     numbers = _numbers(value, name).squeeze()
@@ -78,7 +82,7 @@ def _timescale(value: Any) -> TimeScale:
     if isinstance(value, str) and value.strip().lower() in ("real", "reals", "r"):
         return TimeScale.real()
     if isinstance(value, dict) and set(value) - {"period"} in ({"intervals"}, {"points"}):
-        period = _numbers(value["period"], "period").item() if value.get("period") not in (None, *_EMPTY) else None
+        period = _positive(value["period"], "period") if value.get("period") not in (None, *_EMPTY) else None
         if "points" in value:
             return TimeScale.points(_numbers(value["points"], "points"), period)
         if isinstance(value["intervals"], list):
@@ -89,7 +93,7 @@ def _timescale(value: Any) -> TimeScale:
             return TimeScale.discrete(numbers.item())
         if numbers.ndim == 2 and numbers.shape[1] == 2:
             return TimeScale.intervals(numbers)
-        return TimeScale.points(numbers.squeeze())
+        return TimeScale.intervals(numbers.tolist()) if numbers.shape == (2,) else TimeScale.points(numbers.squeeze())
     raise InputError(
         "timescale must be real, a step such as 0.1, a list of points, or {intervals: [[0, 0.5], 0.75], period: 1}; "
         f"got {value!r:.80}."
@@ -99,7 +103,7 @@ def _timescale(value: Any) -> TimeScale:
 def _kernel(value: Any, support: Any) -> ExponentialKernel | Kernel:
     if support is not None:
         function = value if isinstance(value, str) else _numbers(value, "kernel").squeeze()
-        return Kernel(function, _numbers(support, "kernel_support").squeeze().tolist())
+        return Kernel(function, _positive(support, "kernel_support"))
     try:
         rate = _numbers(value, "kernel").squeeze()
     except InputError:
