@@ -63,6 +63,7 @@ def test_two_runs_started_at_once_have_their_own_folders(start):
         (["simulate", "modle=gznn"], "There is no setting modle. Did you mean model?"),
         (["simulate", "model.gian=3"], "There is no setting model.gian. Did you mean model.gain?"),
         (["simulate", "gain=3"], "Did you mean model.gain?"),
+        (["simulate", "timescale=real"], "timescale= goes with experiment=clifford_"),
         (["simulate", "model"], "'model' is not of the form key=value"),
         (["simulate", "model=gznn,dznn"], "Add -m"),
         (["simulate", "model=etuni"], "other command: python train.py model=etuni"),

@@ -68,13 +68,14 @@ def check_choices(command: str, arguments: Sequence[str]) -> None:
         for option in values.split(","):
             if group == "hydra/launcher" and option in _LAUNCHERS:
                 import_extra(f"hydra_plugins.hydra_{_LAUNCHERS[option]}_launcher", "sweeps", argument)
-            if option in catalog.options(other, group) and not catalog.serves(command, group, option):
+            exists = catalog.is_group(group) and "/" not in group and option in catalog.options(other, group)
+            if exists and not catalog.serves(command, group, option):
                 raise InputError(f"{group}={option} belongs to the other command: {catalog.program(other)} {argument}")
 
 
 def _defaults(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     """The settings that the chosen groups give, before any is changed. A sweep counts by its first choices."""
-    chosen = [text.split(",")[0] for text in arguments if text.lstrip("+").partition("=")[0] in catalog.groups(command)]
+    chosen = [text.split(",")[0] for text in arguments if catalog.is_group(text.lstrip("+").partition("=")[0])]
     try:
         return dict(flatten(OmegaConf.to_container(hydra.compose(command, chosen))))
     except HydraException:
@@ -87,7 +88,7 @@ def wrong_types(command: str, overrides: Sequence[str], config: DictConfig) -> l
     Most may still work, such as a formula in place of a number. Those that could only mislead are refused here.
     """
     keys = [text.lstrip("+").partition("=")[0] for text in overrides]
-    keys = [key for key in keys if key not in catalog.groups(command) and not key.startswith("~")]
+    keys = [key for key in keys if not catalog.is_group(key) and not key.startswith("~")]
     defaults = _defaults(command, overrides) if keys else {}
     kinds = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list in brackets"}
     sentences = []
@@ -127,6 +128,8 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
         return f"{match[1]} has several values. Add -m to run each, or put them in [brackets] for one list."
     if match := re.search(r"Could not override '([^']+)'", text):
         key = match[1]
+        if experiments := catalog.groups(command).get(key):
+            return f"{key}= goes with experiment={', '.join(experiments)}."
         if not key.startswith("hydra"):
             with hydra.initialize_config_dir(str(catalog.CONFIGS), version_base="1.3"):
                 known = [name for name in _defaults(command, arguments) if not name.rpartition(".")[2].startswith("_")]

@@ -1,8 +1,9 @@
 """What conf/ offers to each command, for `--help` and for messages."""
 
 import functools
+import os
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -38,25 +39,43 @@ def _read(name: str) -> dict[str, Any]:
     return (yaml.safe_load(file.read_text(encoding="utf-8")) or {}) if file.is_file() else {}
 
 
-def groups(name: str) -> list[str]:
-    """The groups that a config chooses from or overrides."""
-    keys = [key for entry in _read(name).get("defaults", []) if isinstance(entry, dict) for key in entry]
-    return [key.split()[-1].lstrip("/") for key in keys if "hydra/" not in key and "@" not in key]
-
-
-def _is_learned(model: str) -> bool:
-    config = _read(f"model/{model}")
+def _with_bases(name: str) -> list[dict[str, Any]]:
+    """A config and those that it includes."""
+    config = _read(name)
     bases = [entry for entry in config.get("defaults", []) if isinstance(entry, str) and entry != "_self_"]
-    return config.get("_target_", "").startswith("torchznn.learning.") or any(map(_is_learned, bases))
+    paths = [(PurePosixPath("/", name).parent / base.partition("@")[0]).as_posix()[1:] for base in bases]
+    return [config, *(base for path in paths for base in _with_bases(path))]
+
+
+def _chosen(name: str, *, override: bool = False) -> list[str]:
+    """The groups that a config adds, or else those that it overrides."""
+    entries = [entry for config in _with_bases(name) for entry in config.get("defaults", [])]
+    keys = [key for entry in entries if isinstance(entry, dict) for key in entry]
+    return [key.split()[-1].lstrip("/") for key in keys if key.startswith("override ") == override and "@" not in key]
+
+
+@functools.cache
+def groups(command: str) -> dict[str, list[str]]:
+    """The command's groups. One that only some experiments have comes with their names."""
+    found: dict[str, list[str]] = {group: [] for group in _chosen(command)}
+    for experiment in options(command, "experiment"):
+        for group in _chosen(f"experiment/{experiment}"):
+            found.setdefault(group, []).append(experiment)
+    return found
+
+
+def is_group(key: str) -> bool:
+    return key.replace("/", "").isidentifier() and os.path.isdir(CONFIGS / key)
 
 
 def serves(command: str, group: str, option: str) -> bool:
     """Whether an option is one for this command. The two share the folders of experiments and of models."""
-    if group not in groups(command):
-        return False
+    if group == "experiment":
+        return set(_chosen(f"experiment/{option}", override=True)) <= set(_chosen(command))
     if group == "model":
-        return _is_learned(option) == (command == "train")
-    return set(groups(f"{group}/{option}")) <= set(groups(command)) if group == "experiment" else True
+        targets = [config.get("_target_", "") for config in _with_bases(f"model/{option}")]
+        return any(target.startswith("torchznn.learning.") for target in targets) == (command == "train")
+    return group in groups(command)
 
 
 def options(command: str, group: str) -> dict[str, str]:
@@ -78,8 +97,9 @@ def overview(command: str) -> str:
         "Each run gets a folder under logs/, which hydra.run.dir= moves; `tensorboard --logdir logs` compares them.",
         "-m sweeps over lists of values; hydra/launcher=joblib uses all cores, and hydra/launcher=slurm a cluster.",
     ]
-    for group in groups(command):
+    for group, experiments in groups(command).items():
+        heading = f"{group}=" + f"  (with experiment={', '.join(experiments)})" * bool(experiments)
         found = options(command, group)
         width = max(map(len, found), default=0)
-        lines += ["", f"{group}=", *(f"  {name:{width}}  {text}".rstrip() for name, text in found.items())]
+        lines += ["", heading, *(f"  {name:{width}}  {text}".rstrip() for name, text in found.items())]
     return "\n".join(lines).replace("$", "$$")
