@@ -78,7 +78,7 @@ class PredictiveController(nn.Module):
         rate_bounds: Any = None,
         output_bounds: Any = None,
         violation_weight: Any = None,
-        adaptation: float = 0.1,
+        adaptation: float = 0.2,
         feedthrough: bool | None = None,
         curvature: bool = True,
         tolerance: float = 1e-4,

@@ -110,7 +110,11 @@ class Loop:
         return np.concatenate([self._planned[:, 1:], following[:, None]], 1)[:, :length]
 
     def _errors(self, y: ndarray, reference: ndarray) -> ndarray:
-        return np.linalg.norm((y - reference)[..., self.controller.objective.tracked], axis=-1)
+        return np.hypot.reduce((y - reference)[..., self.controller.objective.tracked], -1, initial=0.0)
+
+    @property
+    def progress(self) -> float:
+        return len(self._notes) / self.steps
 
     @property
     def error(self) -> float:
@@ -176,10 +180,10 @@ def closed_loop(
     (torch.Size([21, 1]), True, True)
     """
     loop = Loop(plant, controller, y0, reference, u_guess, u_previous=u_previous, disturbance=disturbance, noise=noise)
-    for k in range(loop.steps):
+    for _ in range(loop.steps):
         loop.advance()
         if progress:
-            progress((k + 1) / loop.steps)
+            progress(loop.progress)
     return loop.finish()
 
 

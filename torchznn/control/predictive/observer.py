@@ -21,9 +21,11 @@ class Observer:
         self.members, self.offset = np.arange(size), np.zeros((size, 1, ny))
         self.filtered = dynamics.model.output_lags > 1 and adaptation > 0
         if self.filtered:
+            # The variance of the offset's change in a sample, over that of a measurement.
+            self._drift = adaptation**4
             self._noise = output_units(dynamics.model) ** 2
             self._covariance = np.tile(np.diag(np.tile(self._noise, dynamics.past + 1)), (size, 1, 1))
-            self._covariance[:, -ny:] *= adaptation**2
+            self._covariance[:, -ny:] *= self._drift
 
     def update(self, u: ndarray, y: ndarray) -> None:
         """Take in the measurement y (B, ny) that followed the input u (B, nu)."""
@@ -55,7 +57,7 @@ class Observer:
         newest = slice(states - ny, states)
         transition[:, newest, :states] = slopes.reshape(size, ny, -1, d.stage)[:, :, :-1, d.nu :].reshape(size, ny, -1)
         covariance = transition @ self._covariance @ transition.swapaxes(1, 2)
-        covariance[:, -ny:, -ny:] += np.diag(self.adaptation**2 * self._noise)
+        covariance[:, -ny:, -ny:] += np.diag(self._drift * self._noise)
         seen = covariance[:, newest]
         gain = np.linalg.solve(seen[..., newest] + np.diag(self._noise), seen)
         covariance = covariance - seen.swapaxes(1, 2) @ gain

@@ -39,6 +39,11 @@ class ControlModule(LightningModule):
         # Wrong arguments are refused here, before a Trainer has started.
         self._loop = Loop(plant, controller, *arguments, **options)
 
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done."""
+        return self._loop.progress
+
     def configure_optimizers(self) -> None:
         """The controller is the optimiser, and no weight changes."""
 

@@ -1,0 +1,37 @@
+# @package _global_
+# Try a controller on your trained model: give checkpoint and reference.
+defaults:
+  - override /data: null
+  - override /model: null
+  - override /trainer: null
+
+task: control.control
+objective: tracking_rmse
+fit: null
+checkpoint: ???  # model.pt or last.ckpt
+plant: null  # what is controlled: another checkpoint, or a tz.Plant as {_target_: ...}; by default the model itself
+
+reference: ???  # set points, as [4,7,5] or [[1,0],[2,0]], or a file
+hold: 100  # the samples that each set point holds for
+columns: null  # a file's columns; by default those named as the model's outputs
+time: null  # its column of times; without one, each row is a sample
+
+y0: null  # the outputs at the start; by default the first reference
+u0: null  # the inputs before the start; by default the middle of their training range
+disturbance: null  # added to the plant's inputs, unknown to the controller
+measurement_noise: 0.0  # its standard deviation
+
+controller:  # the arguments of tz.PredictiveController
+  _target_: torchznn.control.predictive.PredictiveController
+  horizon: 20
+  output_weight: 1.0
+  move_weight: 0.01
+  terminal_weight: null
+  bounds: null  # [low,high]
+  rate_bounds: null  # [down,up], in input units a sample
+  output_bounds: null  # [low,high], soft
+  violation_weight: null
+  adaptation: 0.2
+  feedthrough: null
+  tolerance: 1e-4
+  max_iterations: 100
