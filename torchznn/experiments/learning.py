@@ -1,9 +1,11 @@
 """train.py's tasks: learn a plant from a file or from drawn steps, and run a trained model over a new file."""
 
 import functools
+import itertools
 import time
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 _PAPER_NEURONS = 20
 
 
-def _plain(node: DictConfig) -> dict[str, Any]:
+def plain(node: DictConfig) -> dict[str, Any]:
     content: Any = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
     return content
 
@@ -52,12 +54,12 @@ def train_model(
         if resume is not None:
             raise InputError("resume continues one fit, and this experiment makes several; run it again without.")
         run = Run(run.folder / name, run.device, sweep=run.sweep, alone=run.alone)
-    options = {**_given(_plain(config.fit)), "rows": config.fit.get("rows"), **settings}
+    options = {**_given(plain(config.fit)), "rows": config.fit.get("rows"), **settings}
     training = prepare(data, model, validation, seed=config.seed, **options)
     # Lightning takes seconds to import, which bad input should not have to wait for.
     from torchznn.experiments.learning_trainer import run_training
 
-    run_training(training, run, _plain(config.trainer), resume)
+    run_training(training, run, plain(config.trainer), resume)
     fitted = conclude(training)
     if run.primary:
         fitted.save(run.folder / "model.pt")
@@ -76,17 +78,34 @@ def train(config: DictConfig, run: Run) -> Metrics:
     return _on_plant(config, run, kind) if "plant" in config.data else _on_files(config, run, kind)
 
 
+def _paths(data: Mapping[str, Any]) -> list[str]:
+    return list(map(str, data["path"] if isinstance(data["path"], list) else [data["path"]]))
+
+
 def _read(data: Mapping[str, Any], run: Run) -> list[Recording]:
-    paths = data["path"] if isinstance(data["path"], list) else [data["path"]]
     columns = {key: data.get(key) for key in ("inputs", "outputs", "time", "dt", "rows")}
-    return [Recording.read(path, **columns).to(run.device) for path in paths]
+    return [Recording.read(path, **columns).to(run.device) for path in _paths(data)]
 
 
-def _held_out(data: Mapping[str, Any], name: str, dt: float, run: Run) -> list[Recording]:
-    own = _given(data[name])
-    if data["rows"] is None and all(own.get(key, data[key]) == data[key] for key in ("path", "outputs")):
-        raise InputError(f"data.{name} lies within the training data. Give data.rows too, to keep the two apart.")
-    return _read({**data, "rows": None, "dt": data["dt"] if data["time"] is None else dt, **own}, run)
+def _span(rows: Any) -> range:
+    """The rows of a setting that reading has accepted, in a file of any length."""
+    ends = rows.split(":") if isinstance(rows, str) else rows or [None, None]
+    return range(2**62)[slice(*(None if str(end).strip() in ("", "None") else int(end) for end in ends))]
+
+
+def _held_out(data: Mapping[str, Any], name: str, training: list[Recording], run: Run) -> list[Recording]:
+    dt = data["dt"] if data["time"] is None else training[0].dt
+    own = {**data, "rows": None, "dt": dt, **_given(data[name])}
+    recordings = _read(own, run)
+    used, held = _span(data["rows"]), _span(own["rows"])
+    for path, other in itertools.product(_paths(data), _paths(own)):
+        same = Path(path).expanduser().samefile(Path(other).expanduser())
+        overlap = max(used.start, held.start) < min(used.stop, held.stop)
+        if same and overlap and training[0].output_names == recordings[0].output_names:
+            raise InputError(
+                f"data.{name} has rows within the training data. Keep them apart with data.rows and data.{name}.rows."
+            )
+    return recordings
 
 
 def _errors(prefix: str, names: list[str], rmse: Tensor, linear: Tensor) -> Metrics:
@@ -127,10 +146,10 @@ def _scored(model: NeuralIntegrator, run: Run, name: str, recordings: list[Recor
 
 
 def _on_files(config: DictConfig, run: Run, kind: Any) -> Metrics:
-    data = _plain(config.data)
+    data = plain(config.data)
     recordings = _read(data, run)
     names = [name for name in data if (name == "validation" or name.startswith("test")) and _given(data[name])]
-    sets = {name: _held_out(data, name, recordings[0].dt, run) for name in names}
+    sets = {name: _held_out(data, name, recordings, run) for name in names}
     start, begun = None if data["start"] is None else count(data["start"], "data.start"), time.perf_counter()
     model = train_model(config, run, kind, recordings, sets.get("validation"))
     metrics = _summary(model, time.perf_counter() - begun)
@@ -190,7 +209,7 @@ def _on_plant(config: DictConfig, run: Run, kind: Any) -> Metrics:
 
 def predict(config: DictConfig, run: Run) -> Metrics:
     """Run the model in `config.checkpoint` over `config.data`, into prediction.csv."""
-    model, data = load_model(config.checkpoint).to(run.device), _plain(config.data)
+    model, data = load_model(config.checkpoint).to(run.device), plain(config.data)
     if model.report is not None:
         data = {
             **data,
@@ -203,7 +222,7 @@ def predict(config: DictConfig, run: Run) -> Metrics:
         metrics = _scored(model, run, "prediction", recordings, data["start"])
         table = model.predict(recordings, data["start"]).to_pandas()
     else:
-        result = _from_rest(model, data, _plain(config)["y0"], run)
+        result = _from_rest(model, data, plain(config)["y0"], run)
         run.figure("prediction", result.plot())
         metrics, table = {}, result.to_pandas()
     with atomic(run.folder / "prediction.csv") as scratch:

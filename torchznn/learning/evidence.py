@@ -1,13 +1,27 @@
 """Weight penalties that set themselves by the evidence (MacKay, "Bayesian interpolation", 1992)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from torchznn.learning.networks import FREE
 
-FIRST_PRECISION = 0.1
+_LINEAR_PRECISION, _HIDDEN_PRECISIONS = 0.01, (0.003, 3.0)
 _LARGEST_CHANGE = 3.0
 _PRECISIONS = (1e-6, 1e6)
+
+
+def first_precision(weights: Sequence[Tensor], groups: Tensor, samples: int) -> Tensor:
+    """α for a network's weights, of which the first is its linear term and the last its output layer.
+
+    The hidden weights start under a firm penalty where the data are few. Where they are many, one would prune
+    features before the neurons have found their use.
+    """
+    precision = weights[0].new_full(groups.shape, _LINEAR_PRECISION)
+    hidden = precision[weights[0].numel() : len(groups) - weights[-1].numel()]
+    hidden.fill_(200 * (len(groups) / samples) ** 2).clamp_(*_HIDDEN_PRECISIONS)
+    return precision * (groups != FREE)
 
 
 def correlation_time(power: Tensor) -> float:

@@ -33,6 +33,10 @@ class Features(nn.Module):
         pattern = torch.cat(straight + 2 * [taken[i] for i in angles])
         self.size, turning = len(pattern), rows * len(angles)
         self.straight = self.size - 2 * turning
+        sources = [-1] * (outputs * level) + list(range(outputs)) * (lags - 1)
+        order = [i for i in range(inputs) if i not in angles] + 2 * list(angles)
+        #: For each feature, the channel that it comes from, outputs first; −1 for the level of an output.
+        self.sources = sources + [outputs + i for i in order for _ in range(rows)]
         phase = unit.new_tensor([0.0, math.pi / 2]).repeat_interleave(turning)
         self.register_buffer("pattern", pattern, persistent=False)
         self.register_buffer("phase", phase, persistent=False)

@@ -64,7 +64,7 @@ def fit(
             - tolerance: a stage of "lm" ends when six steps change the loss by less than this share (0.005).
             - patience: a stage ends after this many validations, ten epochs apart, without a better one (5).
             - learning_rate: for "adam" (0.02).
-            - batch_size: the rows in a batch of "ekf" or "adam" (128).
+            - batch_size: the rows in a batch of "ekf" or "adam" (64).
             - warm_start: continue from a fitted model's weights and normalisation (False).
 
     >>> plant = tz.Plant(lambda y, u: u - y - y**3, outputs=1, inputs=1, dt=0.2)
@@ -104,7 +104,8 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
     if isinstance(model, NeuralIntegrator):
         if settings:
             raise InputError(
-                f"fit takes {', '.join(_OPTIONS)}; got {', '.join(settings)}. A model's structure is set where it is built."
+                f"fit takes {', '.join(_OPTIONS)}; got {', '.join(settings)}. "
+                "A model's structure is set where it is built."
             )
         return Training(model, records, held_out, Options(**options))
     if isinstance(model, functools.partial):
@@ -173,8 +174,8 @@ def conclude(training: Training) -> NeuralIntegrator:
     model.report = Report(records.output_names, records.input_names, rmse, linear_rmse, notes, baseline)
     if not rmse["training"].isfinite().all() and training.finished:
         raise SolverError(
-            "The fit diverged: its free run over the training data overflows. Try more lags or output limits. If the "
-            "plant itself is unstable, this error's .partial is the model, which may still predict well over short times.",
+            "The fit diverged: its free run over the training data overflows. Try more lags or output limits. "
+            "If the plant itself is unstable, the model may still predict well over short times.",
             partial=model,
         )
     return model

@@ -154,6 +154,8 @@ class NeuralIntegrator(Stepper):
             return Custom(*sizes, network if isinstance(network, nn.Module) else network(*sizes[:2]))
         if sum(a * b for a, b in zip([sizes[0], *hidden], [*hidden, sizes[1]], strict=True)) > MAX_WEIGHTS:
             raise InputError(f"hidden={hidden} gives more than the limit of {MAX_WEIGHTS:,} weights.")
+        if len(hidden) > 1 and 0 in hidden:
+            raise InputError(f"Each layer needs a neuron; got hidden={hidden}.")
         if network == "rbf" and len(hidden) > 1:
             raise InputError(f"An RBF network has one layer; got hidden={hidden}.")
         built = MLP(*sizes, hidden) if network == "mlp" else RBF(*sizes, hidden[0])

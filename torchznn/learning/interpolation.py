@@ -55,7 +55,7 @@ def interpolate(model: Stepper, field: Any, y: Any, t: Any, u: Any = None, metho
         return chord
     first, last = (_slopes(field, points, held) for points in (before, after))
     if method == "hermite":
-        return chord + s * (s - dt) * ((last - mean)[k] * s - (mean - first)[k] * (dt - s)) / dt**2
+        return chord + s * (s - dt) * ((last - mean)[k] * s + (mean - first)[k] * (dt - s)) / dt**2
     if model.history == 1 and not model.feedthrough:
         jacobian = model.linearize(before[..., None, :], held[..., None, :])[1][..., : model.outputs]
         last = (jacobian @ first[..., None])[..., 0]

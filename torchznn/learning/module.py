@@ -36,14 +36,19 @@ class IntegratorModule(lightning.LightningModule):
         self.automatic_optimization = False
         self.course, self.model = training, training.model
 
+    @property
+    def progress(self) -> float:
+        return self.course.progress
+
     def run(self, trainer: lightning.Trainer, resume: PathLike | None = None) -> None:
         """`trainer.fit`, with a clear message for a checkpoint that cannot be resumed."""
+        device = self.model.scale.device
         if resume is not None:
             self.on_load_checkpoint(content := storage.read_checkpoint(resume))
             self.load_state_dict(content["state_dict"])
         if not self.course.finished:
             trainer.fit(self, ckpt_path=resume and str(resume), weights_only=True)
-        self.on_fit_start()
+        self.to(device).on_fit_start()
 
     def _identity(self) -> dict[str, Any]:
         """What a resumed fit must share with the one that wrote the checkpoint."""
@@ -66,11 +71,13 @@ class IntegratorModule(lightning.LightningModule):
 
     def on_fit_start(self) -> None:
         course = self.course
-        self.model.double().eval()
+        self.model.double()
         course.place(course.records, course.validation, self.model.scale.device)
 
     def on_train_start(self) -> None:
         self.on_fit_start()
+        # Dropout and batch statistics would make the loss differ from one trial to the next.
+        self.model.eval()
         course = self.course
         course.rank, course.processes = self.global_rank, self.trainer.world_size
         course.reduce = lambda value: self.trainer.strategy.reduce(value, reduce_op="sum")

@@ -54,9 +54,25 @@ class Network(nn.Module):
         """What training changes, in the order of the Jacobian's columns."""
         return list(self.parameters())
 
-    def groups(self) -> Tensor:
-        """For each weight, the number of the penalty that it shares with others, or `FREE`."""
-        return torch.full((sum(w.numel() for w in self.weights()),), FREE, device=self.linear.device)
+    def body_groups(self) -> Tensor:
+        """For each weight of the body, the number of the penalty that it shares with others, or `FREE`."""
+        return torch.full((sum(w.numel() for w in self.weights()[1:]),), FREE, device=self.linear.device)
+
+    def groups(self, sources: Sequence[int]) -> Tensor:
+        """As `body_groups`, for all weights. In a row of A, the features from one source share a penalty.
+
+        The lags of a smooth signal are nearly equal, and without a penalty get large weights that cancel.
+        """
+        body = self.body_groups()
+        row = body.new_tensor([*sources[: self.skipped], FREE])
+        rows = (
+            len(body)
+            + len(sources)
+            + 2
+            + row
+            + (max(sources) + 1) * torch.arange(self.outputs, device=row.device)[:, None]
+        )
+        return torch.cat([torch.where(row == FREE, FREE, rows).flatten(), body])
 
     def _affine(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.linear[:, :-1], self.linear[:, -1]) if self.skipped else self.linear[:, 0]
@@ -131,11 +147,11 @@ class MLP(Network):
             layer.copy_(_normal(layer, generator) / layer.shape[1] ** 0.5)
         last.copy_(0.01 * _normal(last, generator))
 
-    def groups(self) -> Tensor:
+    def body_groups(self) -> Tensor:
         first, *others = self.layers
         columns = torch.arange(first.shape[1], device=first.device)
         rest = [columns.new_full((layer.numel(),), len(columns) + i) for i, layer in enumerate(others)]
-        return torch.cat([columns.new_full((self.linear.numel(),), FREE), columns.repeat(len(first)), *rest])
+        return torch.cat([columns.repeat(len(first)), *rest])
 
 
 class RBF(Network):
@@ -167,8 +183,8 @@ class RBF(Network):
         self.log_widths.copy_(self.log_widths.new_tensor(float(self.features)).log() / 2)
         self.heights.copy_(0.01 * _normal(self.heights, generator))
 
-    def groups(self) -> Tensor:
-        groups = super().groups()
+    def body_groups(self) -> Tensor:
+        groups = super().body_groups()
         groups[len(groups) - self.heights.numel() :] = 0
         return groups
 

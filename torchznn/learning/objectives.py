@@ -1,24 +1,26 @@
-"""Mean squared errors over windows of data, with their Gauss-Newton terms, summed in chunks of bounded size."""
+"""Mean squared errors over windows of data, with their Gauss-Newton terms, summed in pieces of bounded size."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 from torchznn.learning.integrator import NeuralIntegrator, windows
 from torchznn.learning.networks import MLP
 from torchznn.learning.optimizers import gram
 from torchznn.learning.records import Batch, Records
+from torchznn.learning.sensitivities import block_steps, carry
 
 #: Sums a tensor over the processes that share a fit.
 Reduce = Callable[[Tensor], Tensor]
 #: dy/dt of a known plant, from y (N, ny) and u (N, nu).
 Field = Callable[[Tensor, Tensor], Tensor]
 
-_CHUNK_ENTRIES = 2**21
-# Rows of the triangular systems that carry the sensitivities: fewer mean more calls, and more mean more arithmetic.
-_BLOCK = 16
+_BATCH_ROWS, _KEPT_ROWS = 2**14, 2**16
+# The entries of a Jacobian that exist at one time. Larger pieces leave the cache, and the allocator maps them afresh.
+_TILE_ENTRIES, _LEAST_TILE_ROWS = 2**18, 256
 
 
 def alone(value: Tensor) -> Tensor:
@@ -32,20 +34,14 @@ class Objective:
         self, model: NeuralIntegrator, records: Records, starts: Tensor, length: int, reduce: Reduce = alone
     ) -> None:
         self.model, self.records, self.length, self.reduce = model, records, length, reduce
-        self.weight = torch.ones_like(model.scale[: self.width])
-        self.size = sum(weight.numel() for weight in model.network.weights())
-        self.starts = starts
-        self._chunks = starts.split(max(1, _CHUNK_ENTRIES // self._entries())) if len(starts) else ()
-        self._kept = [self.cut(chunk) for chunk in self._chunks] if len(starts) * length <= 2**16 else None
+        self.weight = torch.ones_like(model.scale)
+        self.weights = model.network.weights()
+        self.width, self.size = len(self.weight), sum(weight.numel() for weight in self.weights)
+        self._chunks = starts.split(max(1, _BATCH_ROWS // length)) if len(starts) else ()
+        self._kept = [self.cut(chunk) for chunk in self._chunks] if len(starts) * length <= _KEPT_ROWS else None
+        self._squares: tuple[Tensor, Tensor] | None = None
         #: The number of errors in each column, over all processes.
         self.rows = float(reduce(sum((batch.mask.sum() for batch in self.batches()), self.weight.new_zeros(()))))
-
-    @property
-    def width(self) -> int:
-        return self.model.outputs
-
-    def _entries(self) -> int:
-        return self.length * self.width * self.size
 
     def cut(self, starts: Tensor) -> Batch:
         return self.records.batch(self.model, starts, self.length)
@@ -57,14 +53,18 @@ class Objective:
         """Predicted less measured, (B, steps, width), and 0 where nothing was measured."""
         raise NotImplementedError
 
-    def terms(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted errors r, JᵀJ and Jᵀr."""
+    def terms(self, batch: Batch, errors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Parts that add up to JᵀJ and Jᵀr, for the weighted errors r."""
         raise NotImplementedError
 
     def squares(self) -> Tensor:
         """The mean squared error of each column, unweighted; infinite after an overflow."""
-        total = sum((self.errors(batch).square().sum((0, 1)) for batch in self.batches()), 0 * self.weight)
-        return (self.reduce(total) / self.rows).nan_to_num(torch.inf, torch.inf)
+        weights = parameters_to_vector(self.weights)
+        if self._squares is None or not torch.equal(self._squares[0], weights):
+            squares = (self.errors(batch).square().sum((0, 1)) for batch in self.batches())
+            total = self.reduce(sum(squares, torch.zeros_like(self.weight)))
+            self._squares = weights, (total / self.rows).nan_to_num(torch.inf, torch.inf)
+        return self._squares[1]
 
     def loss(self) -> float:
         return float((self.squares() * self.weight.square()).mean())
@@ -75,19 +75,24 @@ class Objective:
         sums = self.weight.new_zeros(sum(sizes))
         loss, curvature, gradient, power = sums.split(sizes)
         for batch in self.batches():
-            errors, product, pulled = self.terms(batch)
+            errors = self.errors(batch) * self.weight
             loss += errors.square().sum()
-            curvature += product.flatten()
-            gradient += pulled
+            for product, pulled in self.terms(batch, errors):
+                curvature += product.flatten()
+                gradient += pulled
             if spectrum and errors.shape[1] > 1:
-                power += torch.fft.rfft(errors, 2 * self.length, 1).abs().square().sum((0, 2))
-        loss, curvature, gradient, power = (self.reduce(sums) / (self.rows * self.width)).split(sizes)
+                power += torch.view_as_real(torch.fft.rfft(errors, 2 * self.length, 1)).square().sum((0, 2, 3))
+        loss, curvature, gradient, power = self.reduce(sums).div_(self.rows * self.width).split(sizes)
         return float(loss), curvature.view(self.size, self.size), gradient, power
 
 
-def _products(errors: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _tile_rows(entries: int) -> int:
+    return max(_TILE_ENTRIES // entries, _LEAST_TILE_ROWS)
+
+
+def _products(jacobian: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
     flat = jacobian.reshape(errors.numel(), -1)
-    return errors, gram(flat), errors.flatten() @ flat
+    return gram(flat), flat.T @ errors.flatten()
 
 
 class Direct(Objective):
@@ -96,13 +101,6 @@ class Direct(Objective):
     def __init__(self, model: NeuralIntegrator, *data: Any, field: Field | None = None) -> None:
         self.field = field
         super().__init__(model, *data)
-
-    @property
-    def width(self) -> int:
-        return self.model.outputs * self.model.ahead
-
-    def _entries(self) -> int:
-        return self.size // self.width if self.model.shallow else self.size * self.width
 
     def examples(self, starts: Tensor) -> Batch:
         """Windows of outputs and of inputs, and the network's targets (B, 1, width)."""
@@ -124,19 +122,27 @@ class Direct(Objective):
     def errors(self, batch: Batch) -> Tensor:
         return torch.addcmul(self.model.offset, self.model.scale, self.model.network(batch.past))[:, None] - batch.y
 
-    def terms(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def terms(self, batch: Batch, errors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         network, gain = self.model.network, (self.weight * self.model.scale)[:, None]
-        errors = self.errors(batch) * self.weight
+        if not len(errors):
+            return
         if not (isinstance(network, MLP) and network.shallow):
-            return _products(errors, network.jacobians(batch.past, True)[2].mul_(gain))
+            rows = _tile_rows(self.size * self.width)
+            for x, r in zip(batch.past.split(rows), errors.split(rows), strict=True):
+                yield _products(network.jacobians(x, True)[2].mul_(gain), r)
+            return
         # Each column of the Jacobian is one direction times one basis function, so the outputs add no rows.
-        basis, (directions, columns) = network.factors(batch.past), network.layout()
+        directions, columns = network.layout()
+        width = int(columns[-1]) + 1
+        product, pulled, rows = errors.new_zeros(width, width), errors.new_zeros(self.width, width), _tile_rows(width)
+        for x, r in zip(batch.past.split(rows), errors[:, 0].split(rows), strict=True):
+            basis = network.factors(x)
+            product += gram(basis)
+            pulled.addmm_(r.T, basis)
         directions = directions * gain
-        product = gram(basis)
         if self.width > 1:
-            product = product.index_select(0, columns).index_select(1, columns)
-        pulled = (errors[:, 0].T @ basis)[:, columns] * directions
-        return errors, product.mul_(directions.T @ directions), pulled.sum(0)
+            product = product.index_select(1, columns).index_select(0, columns)
+        yield product.mul_(directions.T @ directions), (pulled[:, columns] * directions).sum(0)
 
 
 class Indirect(Objective):
@@ -148,7 +154,7 @@ class Indirect(Objective):
         if torch.is_grad_enabled():
             return self.model.rollout(batch.past, batch.u)
         # The trial that a step accepts is the run that the next step linearises.
-        weights = torch.nn.utils.parameters_to_vector(self.model.network.weights())
+        weights = parameters_to_vector(self.weights)
         if self._last is None or self._last[0] is not batch or not torch.equal(self._last[1], weights):
             self._last = batch, weights, self.model.rollout(batch.past, batch.u)
         return self._last[2]
@@ -156,45 +162,32 @@ class Indirect(Objective):
     def errors(self, batch: Batch) -> Tensor:
         return torch.where(batch.mask > 0, self._rollout(batch) - batch.y, 0.0)
 
-    def terms(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        model, rows = self.model, batch.y.shape[:2]
-        y = windows(torch.cat([batch.past, self._rollout(batch)[:, :-1]], 1), model.output_lags).flatten(0, 1)
-        value, by_windows, by_weights = model.jacobians(y, windows(batch.u, model.input_lags).flatten(0, 1), True)
+    def terms(self, batch: Batch, errors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        model = self.model
+        y = windows(torch.cat([batch.past, self._rollout(batch)[:, :-1]], 1), model.output_lags)
+        parts = y, windows(batch.u, model.input_lags), batch.mask > 0, errors
+        rows, span = _tile_rows(self.size * self.width), min(block_steps(model.output_lags, self.width), self.length)
+        number = min(len(errors), max(rows // span, 1))
+        steps = span * max(rows // (number * span), 1)
+        for group in zip(*(x.split(number) for x in parts), strict=True):
+            before = None
+            for *tile, r in zip(*(x.split(steps, 1) for x in group), strict=True):
+                feedback, jacobian = (
+                    x.unflatten(0, r.shape[:2]) for x in self._slopes(*(x.flatten(0, 1) for x in tile))
+                )
+                jacobian, before = carry(feedback, jacobian, before)
+                yield _products(jacobian, r)
+
+    def _slopes(self, y: Tensor, u: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+        """The derivatives of each weighted output by the weighted outputs before it, and by the weights."""
+        model, weight = self.model, self.weight[:, None]
+        value, by_windows, by_weights = model.jacobians(y, u, True)
+        feedback = by_windows[..., : y[0].numel()] * (weight / self.weight.repeat(model.output_lags))
+        by_weights.mul_(weight)
         # A clamped output and a missing row depend on nothing.
-        live = batch.mask.flatten(0, 1) > 0
         if model.limits is not None:
             live = live & (value > model.limits[0]) & (value < model.limits[1])
-        feedback = by_windows[..., : y[0].numel()] * self.weight[:, None] / self.weight.repeat(model.output_lags)
-        by_weights = by_weights.mul_(self.weight[:, None]).contiguous()
         if not live.all():
-            dead = ~live.expand_as(value)
+            dead = (~live.expand_as(value)).nonzero(as_tuple=True)
             feedback[dead], by_weights[dead] = 0.0, 0.0
-        jacobian = carry(feedback.unflatten(0, rows), by_weights.unflatten(0, rows))
-        return _products(self.errors(batch) * self.weight, jacobian)
-
-
-def carry(feedback: Tensor, direct: Tensor) -> Tensor:
-    """Solve S[k] = feedback[k]·(S[k−L], …, S[k−1]) + direct[k], from S = 0, in the place of `direct`.
-
-    The shapes are (B, steps, ny, L·ny) and (B, steps, ny, P). The recursion is a banded triangular system. Its
-    diagonal blocks are inverted all at once, which leaves one product for each block of steps.
-    """
-    batch, steps, outputs, width = feedback.shape
-    if steps == 1:
-        return direct
-    span = min(steps, max(_BLOCK // outputs, 4))
-    size, blocks = span * outputs, -(-steps // span)
-    band = feedback.new_zeros(batch, blocks, size, width + size)
-    strides = (*band.stride()[:2], outputs * (width + size + 1), width + size, 1)
-    padded = torch.nn.functional.pad(feedback, (0, 0, 0, 0, 0, blocks * span - steps))
-    band.as_strided((batch, blocks, span, outputs, width), strides).copy_(padded.unflatten(1, (blocks, span)))
-    lower = -band[..., width:]
-    band[..., width:] = torch.eye(size, dtype=band.dtype, device=band.device)
-    transfer = torch.linalg.solve_triangular(lower, band, upper=False, unitriangular=True)
-    flat = direct.view(batch, steps * outputs, -1)
-    for start, block in zip(range(0, steps * outputs, size), transfer.unbind(1), strict=True):
-        stop, back = min(start + size, steps * outputs), min(start, width)
-        flat[:, start:stop] = (
-            block[:, : stop - start, width - back : width + stop - start] @ flat[:, start - back : stop]
-        )
-    return direct
+        return feedback, by_weights

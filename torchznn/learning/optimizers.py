@@ -160,7 +160,7 @@ class ExtendedKalman(_SecondOrder):
     """
 
     def __init__(
-        self, params: Iterable[Tensor], covariance: float = 0.1, noise: float | None = None, forgetting: float = 0.95
+        self, params: Iterable[Tensor], covariance: float = 10.0, noise: float | None = None, forgetting: float = 0.9
     ) -> None:
         if positive(forgetting, "forgetting") > 1:
             raise InputError(f"forgetting must be at most 1; got {forgetting}.")

@@ -32,7 +32,7 @@ class Options:
     patience: int = 5
     tolerance: float = 0.005
     learning_rate: float = 0.02
-    batch_size: int = 128
+    batch_size: int = 64
     warm_start: bool = False
     field: Field | None = None
 

@@ -63,7 +63,8 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
             raise InputError(f"{file} holds no torchznn model; it was not written by model.save or train.py.")
         if (version := content[KEY]["version"]) > FORMAT_VERSION:
             raise InputError(
-                f"{file} has format version {version}, and this torchznn reads up to {FORMAT_VERSION}. Upgrade torchznn."
+                f"{file} has format version {version}, and this torchznn reads up to {FORMAT_VERSION}. "
+                "Upgrade torchznn."
             )
     return content
 

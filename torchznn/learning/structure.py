@@ -33,7 +33,7 @@ def suggest(records: Records, given: dict[str, Any], linear_error: Callable[[dic
         candidates = delays(records, longest)
         if any(map(any, candidates)):
             errors = [linear_error({**found, "delay": delay}) for delay in ([0], *candidates)]
-            if min(errors) < 0.95 * errors[0]:
+            if min(errors) < 0.8 * errors[0]:
                 found["delay"] = candidates[errors.index(min(errors)) - 1]
     return found
 

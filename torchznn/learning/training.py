@@ -20,7 +20,6 @@ from torchznn.learning.calibration import balanced, calibrate, require_informati
 from torchznn.learning.discrete import OneShot
 from torchznn.learning.ensemble import merged
 from torchznn.learning.integrator import NeuralIntegrator
-from torchznn.learning.networks import FREE
 from torchznn.learning.objectives import Direct, Indirect, Objective, Reduce, alone
 from torchznn.learning.optimizers import LeastSquares, assign
 from torchznn.learning.options import Options
@@ -34,6 +33,8 @@ _FREE_RUN_LENGTH, _FREE_RUN_ROWS = 4096, 2**16
 _LOST = 0.7
 _SHORT_RUN = 32
 _OVERLAP = 4
+# Shorter windows only prepare for the longer ones, so they take fewer rows and never end a fit.
+_FIRST_TO_COUNT = 16
 _JUDGE_EVERY = 10
 _LOOK_BACK = 6
 
@@ -55,6 +56,8 @@ class State:
     best: list[Tensor] = dataclasses.field(default_factory=list)
     best_scores: list[float] = dataclasses.field(default_factory=list)
     best_stage: int = 0
+    #: The current member's best free run before this stage.
+    earlier: float = math.inf
 
 
 class Training:
@@ -129,6 +132,9 @@ class Training:
         powers = [4**i for i in range(7) if 1.5 * 4**i <= longest]
         return [*powers, longest]
 
+    def _groups(self) -> Tensor:
+        return self.model.network.groups(self.model.features.sources)
+
     def _generator(self, *key: int) -> torch.Generator:
         seed = np.random.SeedSequence([self.options.seed, self.state.member, *key]).generate_state(1)[0]
         return torch.Generator().manual_seed(int(seed))
@@ -150,6 +156,8 @@ class Training:
     def _starts(self) -> Tensor:
         length = self.lengths[self.state.stage]
         wanted = self._usable if self.options.rows is None else self.options.rows // self.model.outputs
+        if self.options.windows is None and length < min(_FIRST_TO_COUNT, self.lengths[-1]):
+            wanted //= 3
         rows = max(min(wanted, _OVERLAP * self._usable), 4 * length)
         return self.records.starts(self.model.history, length, rows, self._generator(1, self.state.stage))
 
@@ -159,7 +167,8 @@ class Training:
             assign(self.weights, self.first)
             if self.sample is not None:
                 network.reset(self._generator(0), self.sample)
-            state.precision = (network.groups() != FREE).double() * evidence.FIRST_PRECISION
+            state.earlier = math.inf
+            state.precision = evidence.first_precision(self.weights, self._groups(), self._usable * self.model.outputs)
         optimizer.state.clear()
         optimizer.param_groups[0].update(optimizer.defaults)
         state.weight = None
@@ -202,7 +211,7 @@ class Training:
         assert state.precision is not None
         if update and 0 < loss < math.inf:
             samples = min(objective.rows, self._usable) * objective.width / evidence.correlation_time(power)
-            groups, noise = self.model.network.groups(), state.noise or loss / samples
+            groups, noise = self._groups(), state.noise or loss / samples
             precision, state.noise = evidence.reestimate(
                 state.precision, groups, weights, curvature, loss, samples, noise
             )
@@ -280,10 +289,12 @@ class Training:
     def _end_stage(self, error: float) -> None:
         state = self.state
         done = state.stage + 1 == len(self.lengths) or not math.isfinite(error)
-        if self.options.windows is None and not done and self.lengths[state.stage] >= 16:
+        if self.options.windows is None and not done and self.lengths[state.stage] >= _FIRST_TO_COUNT:
             own = state.scores[-1] if self.validation is None else self._free_run(self.model, self.records)
             # Longer windows have nothing more to show, or have twice made things worse.
-            done = own < 1.1 * error or state.stage >= max(state.best_stage, 2) + 2
+            settled = own < 1.25 * error and state.best_scores[-1] > 0.9 * state.earlier
+            done = settled or state.stage >= max(state.best_stage, 2) + 2
+        state.earlier = state.best_scores[-1]
         state.member, state.stage = (state.member + 1, 0) if done else (state.member, state.stage + 1)
         state.losses, state.scores, self._objective = [], [], None
 
