@@ -43,7 +43,7 @@ def test_a_urdf_starts_on_the_first_waypoint(run_task, shared_data):
         "t,x,y,z\n0,0.1,0.2,0.3\n2,0.4,0.5,0.6\n",
         "0 0.1 0.2 0.3\n2 0.4 0.5 0.6\n",
         "Z;Y;X\n0,3;0,2;0,1\n0,6;0,5;0,4\n",
-        "Time (ms),x [mm],y_cm,z (m)\n0,100,20,0.3\n2000,400,50,0.6\n",
+        "Time (ms),x （mm）,y_cm,z (m)\n0,100,20,0.3\n2000,400,50,0.6\n",
         "t,x,y,z\ns,mm,mm,mm\n0,100,200,300\n2,400,500,600\n",
     ],
 )

@@ -63,7 +63,7 @@ def compare_networks(config: DictConfig, run: Run) -> Metrics:
 
 
 def choose_start(arm: Arm, target: Tensor | None, rows: int, seed: int) -> Tensor:
-    """Of many starts in the middle of the limits, each driven to `target` if there is one, the freest to move."""
+    """Of many starts in the middle of the limits, each driven to `target` if there is one, the freest above ground."""
     centre = (arm.lower / 2 + arm.upper / 2).nan_to_num(0, 0, 0).clamp(arm.lower, arm.upper)
     low, high = arm.lower.maximum(centre - math.pi), arm.upper.minimum(centre + math.pi)
     shares = torch.rand(_CANDIDATES, len(centre), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
@@ -77,7 +77,8 @@ def choose_start(arm: Arm, target: Tensor | None, rows: int, seed: int) -> Tenso
     room = (torch.minimum(q - arm.lower, arm.upper - q) / (high - low)).nan_to_num(1.0).amin(1).clamp(max=0.2)
     # A planar arm has singular values that are zero everywhere, so each counts up to a floor.
     agility = (torch.linalg.svdvals(arm.jacobian(q)[:, :rows]) + 1e-3).log().sum(1)
-    return q[(agility + (room + 1e-3).log() - missed).argmax()]
+    height = (arm.position(q)[:, 2] / arm.reach).clamp(max=0.25)
+    return q[(agility + (room + 1e-3).log() + 4 * height - missed).argmax()]
 
 
 def follow(config: DictConfig, run: Run) -> Metrics:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 
 import numpy as np
@@ -21,7 +22,7 @@ _UNITS: dict[str, dict[str, float]] = {
     **dict.fromkeys(("t", "time"), _TIMES),
     **dict.fromkeys("xyz", _LENGTHS),
     **dict.fromkeys(_EULER, _ANGLES),
-    **dict.fromkeys(_QUATERNION, {"-": 1.0}),  # noqa: RUF024
+    **{name: {"1": 1.0} for name in _QUATERNION},
 }
 
 
@@ -79,10 +80,11 @@ def _columns(table: Table) -> dict[str, tuple[int, float]]:
         return {name: (index, 1.0) for index, name in enumerate("txyz")}
     columns, unused = {}, []
     for index, labels in enumerate(table.labels):
+        labels = [unicodedata.normalize("NFKC", label) for label in labels]
         # A unit stands after the name, as in x (mm) or x_mm, or in a row of its own.
         words = [re.findall(r"[^\s_()\[\]/]+", label.lower()) for label in dict.fromkeys(labels)]
         first = next((row for row, parts in enumerate(words) if parts and parts[0] in _UNITS), len(words))
-        name, *units = [word for parts in words[first:] for word in parts] or [""]
+        name, *units = [word for parts in words[first:] for word in parts if word != "-"] or [""]
         if not name or (units and not re.search(r"[(\[]", "".join(labels)) and units[0] not in _UNITS[name]):
             unused += [] if labels[0].isdecimal() else [labels[0]]
             continue

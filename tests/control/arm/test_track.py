@@ -54,6 +54,13 @@ def test_real_arms_follow_ten_seconds_of_poses(robots, name):
     assert ((arm.lower < motion.q) & (motion.q < arm.upper)).all()
 
 
+def test_a_path_made_of_the_arms_own_poses_is_differentiated_exactly():
+    q0 = torch.tensor(Q0, dtype=torch.float64)
+    path = tz.as_signal(lambda t: ARM.pose(q0 * (1 + t)))
+    assert path.traceable
+    torch.testing.assert_close(ARM.track(path, q0, T / 2).q, q0 * (1 + T[:, None] / 2), rtol=0, atol=1e-6)
+
+
 def test_the_panda_follows_a_position_with_limits_active(robots):
     arm, q0 = robots["panda"]
     arm = arm.with_limits(lower={"panda_joint1": -0.1}, max_velocity={"panda_joint6": 0.2})

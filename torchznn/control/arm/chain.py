@@ -126,7 +126,8 @@ class Chain(nn.Module):
 
     def as_own(self, value: Any, name: str, *, finite: bool = True) -> Tensor:
         """Real numbers in the arm's dtype and on its device."""
-        base = self.base
+        # Under vmap, as in a path that calls `pose`, values cannot be looked at.
+        base, finite = self.base, finite and not torch._C._are_functorch_transforms_active()
         if not finite and isinstance(value, Tensor) and value.dtype == base.dtype and value.device == base.device:
             return value
         return as_tensor(value, name, base.dtype, base.device, finite=finite, real=True)

@@ -100,6 +100,7 @@ class Motion(Result, kind="control.motion"):
         axes.set(xlabel="x (m)", ylabel="y (m)", title="Arm and path")
         if dims == 3:
             axes.set_box_aspect(None, zoom=0.85)
+            axes.tick_params(labelsize="x-small", pad=0)
         axes.set_aspect("equal", adjustable="datalim")
         axes.locator_params(nbins=5)
         axes.legend(fontsize="small", loc="upper left")
