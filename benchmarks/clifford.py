@@ -16,7 +16,9 @@ from benchmarks.common import best_time, in_fresh_process, report, setup, timed
 ALGEBRA = tz.Clifford(0, 3)
 TIMES = np.linspace(0, 10, 101)
 ACCURACY = 1e-5
-TOLERANCES = np.geomspace(1e-5, 1e-11, 19).tolist()
+TOLERANCES = np.geomspace(1e-5, 1e-10, 31).tolist()
+# The peer runs start by start, so this many are timed and stand for a larger batch. Both sides are judged on them.
+SAMPLE = 32
 
 
 def weights(neurons: int) -> list[np.ndarray]:
@@ -54,7 +56,7 @@ def loosest(run: Callable[[np.ndarray, float], np.ndarray], starts: np.ndarray, 
 
 def error(states: np.ndarray, exact: np.ndarray) -> float:
     """Each start's largest error in any coefficient at any time; the median over the starts."""
-    return float(np.median(np.abs(states - exact).max(axis=(0, 2))))
+    return float(np.median(np.abs(states[:, :SAMPLE] - exact).max(axis=(0, 2))))
 
 
 def against_jitcdde(neurons: int, counts: list[int], device: torch.device) -> list[list[Any]]:
@@ -74,12 +76,12 @@ def against_jitcdde(neurons: int, counts: list[int], device: torch.device) -> li
     rows = []
     for count in counts:
         starts = np.random.default_rng(1).normal(size=(count, 8 * neurons))
-        exact = ours(starts, 1e-12)
-        # A batch steps as its hardest member needs, so ours is tuned on all of it. The peer's runs are independent.
-        mine, other = loosest(ours, starts, exact), loosest(theirs, starts[:32], exact[:, :32])
-        seconds = best_time(functools.partial(ours, starts, mine), 3)
-        runs = [timed(functools.partial(theirs, starts, other)) for _ in range(3 if count == 1 else 1)]
-        peer_seconds = min(run[0] for run in runs)
+        sample = starts[:SAMPLE]
+        exact = ours(sample, 1e-12)
+        mine, other = loosest(ours, starts, exact), loosest(theirs, sample, exact)
+        seconds = best_time(functools.partial(ours, starts, mine), 2)
+        runs = [timed(functools.partial(theirs, sample, other)) for _ in range(2)]
+        peer_seconds = min(run[0] for run in runs) * count / len(sample)
         errors = f"{error(ours(starts, mine), exact):.1e} / {error(runs[0][1], exact):.1e}"
         with_setup = (peer_seconds + compiling) / (seconds + building)
         rows.append([8 * neurons, count, errors, seconds, peer_seconds, compiling, peer_seconds / seconds, with_setup])
@@ -107,10 +109,10 @@ def main() -> None:
     report(
         f"Chaotic network on the reals to t = 10, at a median error of {ACCURACY:g} (seconds)",
         ["real states", "starts", "error, ours / peer", "ours", "jitcdde", "its compilation", "ratio", "with set-up"],
-        against_jitcdde(2, [1, 256], device) + against_jitcdde(8, [1], device),
+        against_jitcdde(2, [1, 256], device) + against_jitcdde(8, [1, 256], device),
     )
     rows = []
-    for name, step, spans in (("reals", None, (30.0, 300.0)), ("0.1Z", 0.1, (300.0, 3000.0))):
+    for name, step, spans in (("reals", None, (20.0, 200.0)), ("0.1Z", 0.1, (200.0, 2000.0))):
         for span in spans:
             _, memory, seconds = in_fresh_process(long_run, span, step)
             rows.append([name, f"{span:g}", seconds, round(memory)])

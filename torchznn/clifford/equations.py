@@ -12,8 +12,8 @@ def _weigh(total: Tensor, x: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return total
     if weights.ndim > 2:
-        return total + torch.einsum("...ij,...j->...i", weights, x)
-    return torch.nn.functional.linear(x, weights).add_(total)
+        return total + torch.einsum("...ji,...j->...i", weights, x)
+    return torch.matmul(x, weights).add_(total)
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Equations:
 
     X is (copies, *batch, n): the state x alone, or x and the error z. F is f(x) for x, and f(x + z) − f(x) for z.
     Holding z and not the response lets the tolerance apply to the error, however small it gets.
-    The gains are shaped like X, the weights are (*batch, n, n), and a term that is absent is None.
+    The gains are shaped like X, the weights are transposed, (*batch, n, n), and a term that is absent is None.
     """
 
     activation: Activation
@@ -40,12 +40,14 @@ class Equations:
         self.copies = self.shape[0]
         self._axis = -len(self.shape)
 
+    def _activate(self, x: Tensor) -> Tensor:
+        return self.activation(x.view(*x.shape[:-1], *self.number)).reshape(x.shape)
+
     def sense(self, X: Tensor) -> Tensor:
         """F for states with any leading dimensions."""
         if self.copies == 1:
-            return self.activation(X.unflatten(-1, self.number)).flatten(-2)
-        both = self.activation(X.cumsum(self._axis).unflatten(-1, self.number)).flatten(-2)
-        drive, response = both.unbind(self._axis)
+            return self._activate(X)
+        drive, response = self._activate(X.cumsum(self._axis)).unbind(self._axis)
         return torch.stack([drive, response - drive], self._axis)
 
     def remembered(self, X: Tensor, F: Tensor | None = None) -> Tensor:

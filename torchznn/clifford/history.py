@@ -38,7 +38,7 @@ class Start:
 class _Record(NamedTuple):
     start: float
     width: float
-    #: X = Σ coefficients[i]·xⁱ with x = (t − start)/width; an isolated point has just one.
+    #: X, flattened, is Σ coefficients[i]·xⁱ with x = (t − start)/width; an isolated point has just one.
     coefficients: Tensor
 
 
@@ -53,15 +53,14 @@ class History:
         self._times: list[float] = []
         self._records: list[_Record] = []
         self._on_trial = False
-        self._exponents = torch.arange(16, dtype=torch.float64, device=start.state.device)
         self.add_point(start.t0, start.state)
 
     def add_point(self, time: float, X: Tensor) -> None:
-        self._add(_Record(time, 1.0, X[None]), time)
+        self._add(_Record(time, 1.0, X.reshape(1, -1)), time)
 
     def add_step(self, step: Step, on_trial: bool = False) -> None:
-        copies = len(self.start.state)
-        coefficients = torch.stack([coefficient[:copies] for coefficient in step.coefficients])
+        copies = self.start.state.shape[0]
+        coefficients = torch.stack([coefficient[:copies] for coefficient in step.coefficients]).flatten(1)
         self._add(_Record(step.start, step.end - step.start or 1.0, coefficients), step.start if on_trial else step.end)
         self._on_trial = on_trial
 
@@ -83,22 +82,23 @@ class History:
         index = self._index(time)
         if index < 0 and self.start.constant:
             return self.start.state
-        if index >= 0 and len(self._records[index].coefficients) == 1:
-            return self._records[index].coefficients[0]
-        return self(self._exponents.new_full((1,), time))[0]
+        if index >= 0 and self._records[index].coefficients.shape[0] == 1:
+            return self._records[index].coefficients.view_as(self.start.state)
+        return self(self.start.state.new_full((1,), time, dtype=torch.float64))[0]
 
     def __call__(self, t: Tensor) -> Tensor:
         """X (T, ...) at float64 times (T,) of the scale. Gradients reach the times too."""
-        indices = [self._index(time) for time in t.tolist()]
-        origins, widths = t.new_tensor([self._records[index][:2] for index in indices]).unbind(1)
-        degree = max(len(self._records[index].coefficients) for index in set(indices))
-        powers = (((t - origins) / widths)[:, None] ** self._exponents[:degree]).to(self.start.state.dtype)
-        blocks, first = [], 0
-        for index, group in itertools.groupby(indices):
+        times, blocks, first = t.tolist(), [], 0
+        for index, group in itertools.groupby(map(self._index, times)):
             rows = slice(first, first := first + len(list(group)))
             if index < 0:
                 blocks.append(self.start(t[rows]).flatten(1))
+                continue
+            origin, width, coefficients = self._records[index]
+            terms = range(coefficients.shape[0])
+            if t.requires_grad:
+                powers = torch.stack([((t[rows] - origin) / width) ** i for i in terms], 1).to(coefficients)
             else:
-                coefficients = self._records[index].coefficients
-                blocks.append(powers[rows, : len(coefficients)] @ coefficients.flatten(1))
-        return (torch.cat(blocks) if len(blocks) > 1 else blocks[0]).unflatten(1, self.start.state.shape)
+                powers = coefficients.new_tensor([[((s - origin) / width) ** i for i in terms] for s in times[rows]])
+            blocks.append(powers @ coefficients)
+        return (torch.cat(blocks) if len(blocks) > 1 else blocks[0]).view(-1, *self.start.state.shape)

@@ -52,11 +52,12 @@ def _arrivals(delay: Delay, sources: np.ndarray, start: float, stop: float) -> n
     grid = (sources[:, None] + 1.001 * delay.bound * _CELLS).clip(start, stop)
     passed = grid - _lengths(delay, grid) > sources[:, None]
     row, column = np.nonzero(passed[:, :-1] != passed[:, 1:])
-    low, high, first = grid[row, column], grid[row, column + 1], passed[row, column]
-    for _ in range(48 if len(row) else 0):
-        middle = (low + high) / 2
-        same = (middle - _lengths(delay, middle) > sources[row]) == first
-        low, high = np.where(same, middle, low), np.where(same, high, middle)
+    low, high, first = grid[row, column], grid[row, column + 1], passed[row, column, None]
+    for _ in range(12 if len(row) else 0):
+        inside = low[:, None] + (high - low)[:, None] * _CELLS[2:-1:2]
+        same = ((inside - _lengths(delay, inside) > sources[row, None]) == first).cumprod(1).sum(1)
+        grid = np.column_stack([low, inside, high])
+        low, high = grid[np.arange(len(row)), same], grid[np.arange(len(row)), same + 1]
     return high
 
 

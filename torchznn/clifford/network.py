@@ -279,7 +279,7 @@ class CliffordHopfield(System):
             return _needed(torch.stack([c.to(lead)[..., None].expand(*batch, *number).flatten(-2) for c in copies]))
 
         A, B, G = (
-            w if w is None else self.algebra.real_form(w.to(lead)) for w in map(_needed, (self.A, self.B, self.G))
+            w if w is None else self.algebra.real_form(w.to(lead)).mT for w in map(_needed, (self.A, self.B, self.G))
         )
         own = lag = spread = None
         if gains:

@@ -114,13 +114,15 @@ class Simulation(Flow):
         equations = self.equations
         if self.decay is None:
             return equations.add_present(frame, y, equations.sense(y))
-        X, integral = y[: equations.copies], y[equations.copies :]
+        X, integral = y.tensor_split((equations.copies,))
         F = equations.sense(X)
         rate = equations.add_distributed(equations.add_present(frame, X, F), integral)
-        return torch.cat([rate, (equations.remembered(X, F) - integral) * self.decay])
+        return torch.cat([rate, (equations.remembered(X, F) - integral).mul_(self.decay)])
 
     def norm(self, x: Tensor) -> Tensor:
-        return (x.detach().square().sum(0).sum(-1).max() / (x.shape[0] * x.shape[-1])).sqrt()
+        return torch.linalg.vector_norm(torch.linalg.vector_norm(x.detach(), dim=-1), dim=0).max() / math.sqrt(
+            x.shape[0] * x.shape[-1]
+        )
 
     def _damping(self) -> Tensor:
         """The part of the Jacobian that can be stiff: the gains on the present, and the kernel's rate."""
@@ -136,7 +138,7 @@ class Simulation(Flow):
         return lambda shift: lambda b: b / (shift + damping)
 
     def can_linearize(self, y: Tensor) -> bool:
-        coupling = sum(w.detach().abs().sum(-1).max() for w in (self.equations.A, self.equations.G) if w is not None)
+        coupling = sum(w.detach().abs().sum(-2).max() for w in (self.equations.A, self.equations.G) if w is not None)
         return bool(self._damping().max() > 20 * coupling)
 
     def approve(self, step: Step) -> bool:
