@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from omegaconf import DictConfig
@@ -110,7 +110,7 @@ _REFERENCE = {"color": "black", "linestyle": "--", "linewidth": 1.0, "zorder": 3
 
 
 def _orbits(reference: Recording, flights: dict[int, ControlRun], labels: list[str]) -> "Figure":
-    def draw(y: Tensor, **style: object) -> None:
+    def draw(y: Tensor, **style: Any) -> None:
         turned = torch.cumulative_trapezoid(y[:, 3] / y[:, 1], dx=reference.dt)
         axes.plot(to_numpy(torch.cat([0 * turned[:1], turned])), to_numpy(y[:, 1]), **style)
 

@@ -16,6 +16,7 @@ from torchznn.control.predictive.observer import Observer
 from torchznn.control.predictive.optimizer import Optimizer, Status
 from torchznn.control.predictive.results import Plan
 from torchznn.control.predictive.stages import Stages
+from torchznn.control.predictive.watch import RangeWatch
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import broadcast_batches, count, positive
 from torchznn.learning.stepper import Stepper
@@ -29,9 +30,16 @@ class _Session:
     """What is carried from one step to the next."""
 
     observer: Observer
+    watch: RangeWatch
     stages: Stages | None = None
     #: The last plan's rows (B, H, nu + ny).
     plan: ndarray | None = None
+
+    @property
+    def applied(self) -> ndarray:
+        """The last plan's first input, (*batch, nu)."""
+        dynamics, plan = self.observer.dynamics, self.observer.history if self.plan is None else self.plan
+        return plan[:, 0, : dynamics.nu].reshape(*dynamics.batch, -1)
 
 
 class PredictiveController(nn.Module):
@@ -143,35 +151,32 @@ class PredictiveController(nn.Module):
         previous = None if u_previous is None else sample(u_previous, "u_previous", model.inputs)
         inputs = None if guess is None else rows(guess, "guess", model.inputs)
         if session is None:
-            previous = self.first_input(inputs) if previous is None else previous
+            previous = self._first_input(inputs) if previous is None else previous
             shapes = {"y": measured.shape[:-1], "u_previous": previous.shape[:-1]}
             series = {"reference": wanted, "guess": inputs, "y_past": self.past[0], "u_past": self.past[1]}
             batch = broadcast_batches(**shapes, **{name: x.shape[1:-1] for name, x in series.items() if x is not None})
         else:
             batch = session.observer.dynamics.batch
+            previous = session.applied if previous is None else previous
         measured, wanted = members(measured[None], "y", batch)[:, 0], members(wanted, "reference", batch)
         inputs = None if inputs is None else members(inputs, "guess", batch)
-        previous = (
-            session.plan[:, 0, : model.inputs]
-            if previous is None
-            else members(previous[None], "u_previous", batch)[:, 0]
-        )
+        previous = members(previous[None], "u_previous", batch)[:, 0]
         self.objective.require_reachable(previous)
         with np.errstate(all="ignore"):
             if session is None:
-                observer = Observer(*self.begin(model, measured, previous, batch, y), self.adaptation)
-                session = self._session = _Session(observer)
+                observer = Observer(*self._begin(model, measured, previous, batch, y), self.adaptation)
+                session = self._session = _Session(observer, RangeWatch(model))
             else:
                 session.observer.update(previous, measured)
             return self._plan(session, wanted, inputs, limit, y)
 
-    def first_input(self, guess: ndarray | None) -> ndarray:
+    def _first_input(self, guess: ndarray | None) -> ndarray:
         """The input (..., nu) that is taken to have been applied before the first step, when none is given."""
         if self.past[1] is not None:
             return self.past[1][-1]
         return np.clip(0.0 if guess is None else guess[0], *self.objective.inputs)
 
-    def begin(
+    def _begin(
         self, model: Stepper, y: ndarray, previous: ndarray, batch: tuple[int, ...], like: Any
     ) -> tuple[Dynamics, ndarray]:
         """The evaluator of a model or a plant, and its history up to the measurement y (B, ny), from `past`."""
@@ -225,6 +230,7 @@ class PredictiveController(nn.Module):
         path, cost, status, trials = Optimizer(session.stages, *arguments).run(path, limit, warm)
         worst = int(status.max()) if np.count_nonzero(status) else 0
         session.plan = stages = path[:, d.past :]
+        session.watch.check(stages[:, 0])
         if worst == Status.OVERFLOW:
             session.plan = np.where(np.isfinite(stages), stages, history[:, -1:])
         dtype, device = (
@@ -242,15 +248,19 @@ class PredictiveController(nn.Module):
         return Plan(u, y, costs, converged, iterations, verdict)
 
     def sensitivities(self, y: Any, u: Any) -> Tensor:
-        """∂y[i]/∂u[j], (n, ny, n, nu), along the model's response to the inputs u (n, nu) from the measurement y.
+        """∂y[i]/∂u[j], (n, ny, n, nu), along the model's response to n inputs.
 
         It takes the history that `reset` was given, and changes nothing.
+
+        Args:
+            y: the measured outputs, (ny,).
+            u: the inputs, from the first that has not been applied yet.
         """
         model, inputs = self.model, rows(u, "u", self.model.inputs)
         measured, previous = (
-            members(x[None], "y", ())[:, 0] for x in (sample(y, "y", model.outputs), self.first_input(inputs))
+            members(x[None], "y", ())[:, 0] for x in (sample(y, "y", model.outputs), self._first_input(inputs))
         )
-        d, history = self.begin(model, measured, previous, (), y)
+        d, history = self._begin(model, measured, previous, (), y)
         path = np.concatenate([history, np.pad(members(inputs, "u", ()), [(0, 0), (0, 0), (0, d.ny)])], 1)
         d.roll_out(path, np.arange(1), np.zeros(1))
         slopes = sensitivities(d, d.linearize(path, np.arange(1))[1])[0, d.past :, d.nu :]

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,6 @@ from torchznn.control.predictive.dynamics import to_array
 from torchznn.control.predictive.results import ControlRun, Plan
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.tensors import broadcast_batches
-from torchznn.learning.integrator import NeuralIntegrator, RangeWarning
 from torchznn.learning.stepper import Stepper
 
 
@@ -51,7 +49,7 @@ class Loop:
             "noise": _series(np.zeros(ny) if noise is None else noise, "noise", steps + 1, ny),
         }
         previous = (
-            controller.first_input(series["u_guess"]) if u_previous is None else sample(u_previous, "u_previous", nu)
+            controller._first_input(series["u_guess"]) if u_previous is None else sample(u_previous, "u_previous", nu)
         )
         given = {name: x for name, x in series.items() if x is not None}
         self.batch = batch = broadcast_batches(
@@ -59,7 +57,7 @@ class Loop:
         )
         self._series = {name: members(x, name, batch) for name, x in given.items()}
         start, previous = (members(x[None], "y0", batch)[:, 0] for x in (start, previous))
-        self._dynamics, self._history = controller.begin(plant, start, previous, batch, y0)
+        self._dynamics, self._history = controller._begin(plant, start, previous, batch, y0)
         self._y, self._u = [start], [previous]
         self._planned: ndarray | None = None
         self._notes: list[tuple[Any, ...]] = []
@@ -127,19 +125,16 @@ class Loop:
         reference, device = self._series["reference"][:, : y.shape[1]], self._dynamics.device
         cost, converged, iterations, seconds = zip(*self._notes, strict=True)
         return ControlRun(
-            self._dynamics.model.dt * torch.arange(y.shape[1], dtype=torch.float64, device=device),
-            *map(self._tensor, (y, u, reference, self._errors(y, reference), np.stack(cost).reshape(len(cost), -1).T)),
-            *(torch.stack([torch.as_tensor(x, device=device) for x in notes]) for notes in (converged, iterations)),
-            torch.tensor(seconds, dtype=torch.float64, device=device),
+            t=self._dynamics.model.dt * torch.arange(y.shape[1], dtype=torch.float64, device=device),
+            y=self._tensor(y),
+            u=self._tensor(u),
+            reference=self._tensor(reference),
+            error=self._tensor(self._errors(y, reference)),
+            cost=self._tensor(np.stack(cost).reshape(len(cost), -1).T),
+            converged=torch.stack([torch.as_tensor(x, device=device) for x in converged]),
+            iterations=torch.stack([torch.as_tensor(x, device=device) for x in iterations]),
+            seconds=torch.tensor(seconds, dtype=torch.float64, device=device),
         )
-
-    def finish(self) -> ControlRun:
-        """The run, with a warning if it has left the range on which the controller's model was trained."""
-        run, model = self.result(), self.controller.model
-        if isinstance(model, NeuralIntegrator):
-            for note in model.excursions(run.y.to(model.scale), run.u.to(model.scale)):
-                warnings.warn(note, RangeWarning, stacklevel=3)
-        return run
 
 
 def closed_loop(
@@ -184,7 +179,7 @@ def closed_loop(
         loop.advance()
         if progress:
             progress(loop.progress)
-    return loop.finish()
+    return loop.result()
 
 
 def _require_match(plant: Stepper, controller: PredictiveController) -> None:

@@ -26,6 +26,7 @@ _EXACT, _ROUGH = 1e-6, 0.3
 _LEAST_DAMPING = 1e-14
 # A pulse response whose second half holds this many times the energy of its first grows exponentially.
 _UNSTABLE = 1e3
+_LEAST_TRUST = 0.1
 _HARDNESS = np.array([1.0, HARD]).reshape(2, 1, 1, 1)
 
 
@@ -54,7 +55,7 @@ class Point:
         return self.path, self.jacobians, self.bends, self.terms, self.gradient, self.cost
 
     def take(self, chosen: ndarray) -> "Point":
-        return Point(*(array[chosen] for array in self.arrays))  # type: ignore[arg-type]
+        return Point(*(array[chosen] for array in self.arrays))
 
     def merged(self, chosen: ndarray, other: "Point") -> "Point":
         """With the `chosen` members taken from `other`, which holds only those."""
@@ -90,6 +91,8 @@ class Optimizer:
         self.curved = curved and self.dynamics.input_lags == 1
         self.unstable: bool | None = None
         self.dense = False
+        #: The share of the remaining fall in cost that a step's promise is taken to be.
+        self.trust: ndarray | float = 1.0
 
     def take(self, chosen: ndarray) -> Self:
         if count_nonzero(chosen) == len(chosen):
@@ -129,7 +132,7 @@ class Optimizer:
         return tuple(x[members.argsort()] for x in results)
 
     def _negligible(self, point: Point) -> ndarray:
-        return self.tolerance * point.cost + self.noise * self.noise
+        return self.tolerance * self.trust * point.cost + self.noise * self.noise
 
     def _retire(self, going: ndarray, point: Point, promise: ndarray, trials: int, finished: list) -> int:
         """Note the results of the members that are not `going` on, and count those that are."""
@@ -141,7 +144,7 @@ class Optimizer:
                 status[promise > negligible], status[np.isinf(point.cost)] = Status.ITERATION_LIMIT, Status.OVERFLOW
             results = self.members, point.path, point.cost, status, np.array([trials] * size)
             finished.append(tuple(x[~going] for x in results) if left else results)
-        return left
+        return int(left)
 
     def _start(self, guess: ndarray, accuracy: float) -> Point:
         point = self._settle(guess.copy(), accuracy)
@@ -150,7 +153,8 @@ class Optimizer:
         # Newton's method does not converge from this guess, so the stages are simulated one by one.
         part, path = self.take(lost), guess[lost]
         self.dynamics.roll_out(path, part.members, part.offset)
-        return point.merged(lost, part._point(path, *self.dynamics.linearize(path, part.members, self.curved)[1:]))
+        _, jacobians, bends = self.dynamics.linearize(path, part.members, self.curved)
+        return point.merged(lost, part._point(path, jacobians, bends))
 
     def _try(self, point: Point, step: Step, change: ndarray, promise: ndarray, rough: bool) -> tuple[Point, ndarray]:
         """The better of the old and the new point, and the most that a step from it can promise, or NaN."""
@@ -167,7 +171,11 @@ class Optimizer:
             further = step.promise_after(stages[..., : d.nu].reshape(size, -1), gradient)
         else:
             further = np.full(size, np.nan)
+        # A step that gains more than it promised shows that the cost is flatter than thought, and its minimum
+        # further. Damping makes promises smaller too.
+        self.trust = np.fmin(np.fmax(2 - ratio, _LEAST_TRUST) ** 2, 1.0)
         if count_nonzero(self.damping):
+            self.trust = np.where(self.damping, _LEAST_TRUST**2, self.trust)
             self.damping, self.blocked = adapt(self.damping, ratio), self.blocked & ~(ratio > 0.75)
         if count_nonzero(good := ratio > 0.25) == size:
             return trial, further
@@ -178,6 +186,7 @@ class Optimizer:
         along = np.where(better, 0.6, 2.0) * promise / (self.scale * np.square(stages[..., : d.nu])).sum((1, 2))
         self.damping = np.where(poor, np.fmax(self.damping, along), self.damping)
         self.blocked = np.where(poor, np.isinf(trial.cost), self.blocked)
+        self.trust = np.where(poor, _LEAST_TRUST**2, self.trust)
         return point.merged(better, trial.take(better)), np.where(good, further, np.nan)
 
     def _propose(self, point: Point) -> tuple[Step, ndarray, ndarray]:
@@ -293,7 +302,7 @@ class Optimizer:
             energies[..., i] = np.square(chain.forward(pulse)).dot(stages.gauge[0])[:, d.past :]
         sums = np.add.accumulate(energies, 1)
         early = sums[:, (stages.horizon - 1) // 2]
-        self.unstable = count_nonzero(early[sums[:, -1] > _UNSTABLE * early]) > 0
+        self.unstable = bool(count_nonzero(early[sums[:, -1] > _UNSTABLE * early]))
         scale = sums[:, : d.past + 3][:, -1:] if self.unstable else sums[:, -1:]
         self.scale = scale + stages.objective.move_weight.diagonal()
         self.scale[self.scale == 0] = 1

@@ -64,5 +64,5 @@ class ControlModule(LightningModule):
         self.log("error/tracking", self._loop.error, prog_bar=True, batch_size=1)
 
     def on_train_epoch_end(self) -> None:
-        self.run = self._loop.finish()
+        self.run = self._loop.result()
         self.trainer.should_stop = True
