@@ -8,7 +8,9 @@ objective: relative_error
 dt: 0.02
 samples: 400
 box: [-3.0, 10.0]
-starts: [-2.0, -1.0, 0.25, 0.5, 1.0, 2.0]
-duration: 4.0
+starts: [-2.0, -1.0, 0.5, 1.0, 2.0]
+duration: 2.5
 model:
   hidden: 10
+fit:
+  epochs: 1000

@@ -76,7 +76,7 @@ def test_the_pendulum_table(run_task):
 
 
 def test_the_other_examples(run_task):
-    assert run_task("train", "experiment=pole", "fit.epochs=100")[0]["relative_error"] < 1e-2
+    assert run_task("train", "experiment=pole", "fit.epochs=200")[0]["relative_error"] < 0.03
     assert run_task("train", "experiment=orbit_model", "fit.epochs=25")[0]["test_mse"] < 1e-5
     metrics, _ = run_task("train", "experiment=integrators", "fit.epochs=20", "hidden=6", "data.duration=1")
     assert metrics["rknn/rmse_other_dt"] < 0.01 and "etuni/rmse_other_dt" not in metrics

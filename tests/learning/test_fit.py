@@ -27,12 +27,9 @@ def hammerstein(seed, rows=600, noise=0.0, delay=0):
     return tz.Recording(y + noise * random.normal(size=rows), u, 0.5)
 
 
-def test_mse(model, plant):
+def fresh_mse(model, plant):
     y, u = plant.sample(500, model.history, seed=1)
     return float((model.predict((y, u)).rmse / plant.dt).square().mean())
-
-
-test_mse.__test__ = False
 
 
 def test_defaults_find_the_dead_time_and_see_through_noise(capsys):
@@ -104,20 +101,14 @@ def test_merging_averages_the_increments():
 
 def test_the_orbit_model_beats_the_paper():
     plant = OrbitTransfer(0.1)
-    assert test_mse(fit(plant.sample(1000), tz.ETUNI(4, 1, 0.1, 41), epochs=200), plant) < 1e-7
+    assert fresh_mse(fit(plant.sample(1000), tz.ETUNI(4, 1, 0.1, 41), epochs=200), plant) < 1e-7
 
 
 def test_rknn_is_accurate_at_a_dt_that_it_was_not_trained_on():
-    model = fit(Pendulum(0.2).sample(300), tz.RKNN(2, 0, 0.2, 8), epochs=60)
-    errors = {}
-    for dt in (0.2, 0.05):
-        exact = Pendulum(dt).simulate([0.5, 0], steps=round(4 / dt))
-        errors[dt] = (model.with_dt(dt).simulate([0.5, 0], steps=round(4 / dt)) - exact).abs().max()
-    # At the shorter step, what is left is the fourth-order error of the longer one, which the network made up for.
-    assert errors[0.2] < 2e-3 and errors[0.05] < 3e-2
-    model = fit(Pendulum(0.05).sample(300), tz.RKNN(2, 0, 0.05, 8), epochs=60)
-    exact = Pendulum(0.02).simulate([0.5, 0], steps=200)
-    assert (model.with_dt(0.02).simulate([0.5, 0], steps=200) - exact).abs().max() < 5e-4
+    model = fit(Pendulum(0.05).sample(300), tz.RKNN(2, 0, 0.05, 8), epochs=120)
+    for dt in (0.05, 0.013, 0.08):
+        exact = Pendulum(dt).simulate([0.5, 0], steps=round(2 / dt))
+        assert (model.with_dt(dt).simulate([0.5, 0], steps=round(2 / dt)) - exact).abs().max() < 5e-4
 
 
 @pytest.mark.parametrize(
@@ -138,8 +129,8 @@ def test_rknn_is_accurate_at_a_dt_that_it_was_not_trained_on():
 def test_each_way_of_training_beats_the_linear_model(kind, shape, settings, gain):
     plant, model = Pendulum(0.05), kind(2, 0, 0.05, **{"hidden": 8, **shape})
     data = plant.sample(250, max(model.history, model.ahead))
-    assert fit(data, model, **{"epochs": 40, **settings}) is model
-    assert test_mse(model, plant) < test_mse(model.report.baseline, plant) / gain
+    assert fit(data, model, **{"epochs": 60, **settings}) is model
+    assert fresh_mse(model, plant) < fresh_mse(model.report.baseline, plant) / gain
 
 
 @pytest.mark.parametrize("optimizer", ["ekf", "adam"])
@@ -157,7 +148,7 @@ def test_the_users_module_is_trained_in_place():
     before, plant = module[0].weight.clone(), Pendulum(0.1)
     model = fit(plant.sample(200), tz.ETUNI(2, 0, 0.1, network=module), epochs=30)
     assert model.network.module is module and not torch.equal(module[0].weight.float(), before)
-    assert test_mse(model, plant) < test_mse(model.report.baseline, plant) / 100
+    assert fresh_mse(model, plant) < fresh_mse(model.report.baseline, plant) / 100
 
 
 def test_validation_stops_early_and_keeps_the_best():

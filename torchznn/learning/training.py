@@ -23,6 +23,7 @@ from torchznn.learning.integrator import NeuralIntegrator
 from torchznn.learning.objectives import Direct, Indirect, Objective, Reduce, alone
 from torchznn.learning.optimizers import LeastSquares, assign
 from torchznn.learning.options import Options
+from torchznn.learning.prediction import Report
 from torchznn.learning.records import Records
 
 #: `optimizer.step`, or Lightning's wrapper around it.
@@ -314,7 +315,9 @@ class Training:
             members = [weights for score, weights in complete if score <= bound]
             if len(members) > 1 and self._score(merged(self.model, members)) > bound:
                 members = [min(complete, key=lambda member: member[0])[1]]
-        return merged(self.model, members).to(self.dtype).requires_grad_(False)
+        model = merged(self.model, members).to(self.dtype).requires_grad_(False)
+        model.report = Report(self.records.output_names, self.records.input_names, {}, {}, [])
+        return model
 
 
 def _moved(value: Any, device: torch.device) -> Any:
