@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,20 +31,21 @@ def has_other_leaves(values: Sequence[Tensor], own: Sequence[Tensor]) -> bool:
     return False
 
 
-def exact_jets(functions: Sequence[Callable[[Tensor], Tensor]], t: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Values and derivatives at times `t` (T,) of functions that return (T, ...), in one pass for all.
+def exact_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Values and derivatives at times `t` (T,) of a function that returns several tensors (T, ...).
 
     Two reverse passes give the derivative. Forward mode is slower, takes a second to start, and is
     wrong through some of `torch.linalg`.
     """
     wanted = torch.is_grad_enabled()
-    with torch.enable_grad():
-        time = t.detach().requires_grad_()
-        values = [function(time) for function in functions]
+    with torch.inference_mode(False), torch.enable_grad():
+        time = t.detach().clone().requires_grad_()
+        values = functions(time)
         wanted = wanted and has_other_leaves(values, [time])
         probes = [torch.zeros_like(value, requires_grad=True) for value in values]
-        total = functools.reduce(torch.add, [(v.conj() * p).sum().real for v, p in zip(values, probes, strict=True)])
-        (pulled,) = torch.autograd.grad(total, time, create_graph=True, allow_unused=True)
+        moving = [index for index, value in enumerate(values) if value.requires_grad]
+        total: Any = sum(torch.vdot(values[i].reshape(-1), probes[i].reshape(-1)).real for i in moving)
+        pulled = torch.autograd.grad(total, time, create_graph=True, allow_unused=True)[0] if moving else None
         rates: Sequence[Tensor | None] = [None] * len(values)
         if pulled is not None and pulled.requires_grad:
             rates = torch.autograd.grad(pulled.sum(), probes, create_graph=wanted, allow_unused=True)

@@ -73,9 +73,20 @@ class Flow:
     def accept(self, step: Step) -> bool | None:
         """Called after each step of an adaptive method; true if it changed `rate`. It may raise `SolverError`."""
 
-    def linearize(self, frame: Any, y: Tensor) -> Linearization:
-        """The Jacobian of `rate`, for the stiff method. An approximate one costs time, not accuracy."""
-        return dense_jacobian(lambda x: self.rate(frame, x), y, self.batch_dims)
+    def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Linearization]:
+        """The Jacobians of `rate` at the stages (S, ...) of the stiff method; approximate ones cost only time.
+
+        `cautious` says that Newton's method is not converging, so slopes had better be too steep than too flat.
+        """
+        return self.jacobians(self.rate, frames, points)
+
+    def jacobians(
+        self, rate: Callable[[Any, Tensor], Tensor], frames: Sequence[Any], points: Tensor
+    ) -> Sequence[Tensor]:
+        def rates(stacked: Tensor) -> Tensor:
+            return torch.stack([rate(frame, y) for frame, y in zip(frames, stacked.unbind(), strict=True)])
+
+        return dense_jacobian(rates, points, self.batch_dims + 1).unbind()
 
     def can_linearize(self, y: Tensor) -> bool:
         """Whether `linearize` is cheap enough for method="auto" to turn to the stiff method."""

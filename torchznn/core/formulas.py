@@ -128,7 +128,9 @@ def parse(text: str) -> Sum:
     try:
         return _convert(ast.parse(text, mode="eval").body, 0)
     except SyntaxError:
-        raise ValueError("check its brackets, and write products with *, as in 2*sin(t)") from None
+        raise ValueError(
+            "check its brackets, write products with *, as in 2*sin(t), and in YAML put quotes around a comma"
+        ) from None
     except (RecursionError, MemoryError):
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
     except (ArithmeticError, RuntimeError, TypeError) as error:
@@ -164,6 +166,7 @@ class Formula(Signal):
     It is held as `offset + Σ weights[j]·terms[j](t)`, so a term that many entries share is computed once.
     """
 
+    @torch.inference_mode(False)
     def __init__(self, entries: Any, name: str = "The signal", breakpoints: Iterable[float] = ()) -> None:
         table = np.array(entries, dtype=object)
         formulas = [self._parse_entry(entry, index, name) for index, entry in np.ndenumerate(table)]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchznn.core.derivatives import difference_rate, exact_jets
+from torchznn.core.derivatives import difference_rate
 from torchznn.core.errors import InputError, TorchZNNError
-from torchznn.core.signals import Signal
+from torchznn.core.signals import Signal, values_of
 from torchznn.core.tensors import as_tensor, cast, own_dtype
 
 # The first of these at which a function has a value tells its shape.
@@ -62,6 +62,8 @@ class Function(Signal):
         self.vectorised = self._clock is not float
         times = torch.tensor([time + 0.0137, time + 0.291], dtype=torch.float64, device=self._home)
         self.vectorised = self.vectorised and self._works(lambda: self.values(times) is not None)
+        if self._works(lambda: self._is_coarse(times)):
+            self._eps = torch.finfo(torch.float32).eps
         self.traceable = self.vectorised and self._works(lambda: self._derivative_is_exact(times))
 
     def _probe(self) -> tuple[float, Tensor]:
@@ -105,10 +107,16 @@ class Function(Signal):
         except Exception:
             return False
 
+    def _is_coarse(self, t: Tensor) -> bool:
+        """Whether the values carry float32's rounding error, as they do when any part of the function has it."""
+        offsets = torch.arange(8, dtype=t.dtype, device=t.device) * 3e-7
+        values = self.values((offsets[:, None] + t).flatten()).detach().reshape(8, len(t), -1)
+        return bool(values.diff(4, dim=0).abs().amax((0, 2)).min() > 1e-9 * values.abs().max())
+
     def _derivative_is_exact(self, t: Tensor) -> bool:
         """`detach`, `no_grad` and operations without a second derivative pass vmap; differences expose them."""
         with torch.no_grad():
-            exact = exact_jets([self.values], t)[0][1]
+            exact = super().jet(t)[1]
             rough = difference_rate(self.values, t, self._eps)
             scale = rough.abs().max() + self.values(t).abs().max()
             return not ((exact - rough).abs().max() > self._eps**0.4 * scale)
@@ -149,12 +157,14 @@ class Function(Signal):
         except InputError:
             return self._like.new_full(self.shape, torch.nan, device=self._home)
 
+    @property
+    def at_one_time(self) -> Callable[[Tensor], Tensor] | None:
+        return self._call if self.vectorised else None
+
     def values(self, t: Tensor) -> Tensor:
         if self.vectorised:
-            values = torch.vmap(self._call)(t)
-        else:
-            values = torch.stack([self._call_checked(time) for time in t.detach().to(self._home).unbind()])
-        return values.to(t.device)
+            return values_of([self], t)[0]
+        return torch.stack([self._call_checked(time) for time in t.detach().to(self._home).unbind()]).to(t.device)
 
     def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
         if self.traceable:

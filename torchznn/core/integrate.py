@@ -18,7 +18,8 @@ from torchznn.core.stages import Stages
 from torchznn.core.tensors import Rows
 
 STIFF_METHOD = "radau"
-_WINDOW = 200
+# The pace is judged over this many evaluations.
+_WINDOW = 1500
 # The other methods interpolate less accurately than they step, so their steps land on the output times.
 _DENSE = ("dopri5", STIFF_METHOD)
 
@@ -66,7 +67,7 @@ class _Run:
         self.rows.add(y0[None])
         self.max_step = min(settings.max_step, (self.times[-1] - self.now) / max(settings.least_steps, 1))
         self.evaluations = self.steps = self.rejected = 0
-        self._mark, self._pace, self._slow_windows, self._stiff_checks = self.now, 0.0, 0, 0
+        self._mark, self._pace, self._slow_windows, self._stiff_checks = (self.now, 0, 0), 0.0, 0, 0
 
     def cross(self, segment: Segment) -> None:
         stages = Stages(self.flow, segment, self.y.device)
@@ -81,7 +82,7 @@ class _Run:
                 target = min(length, self.times[self.rows.filled] - segment.start)
             proposed = float(state.dt.detach())
             dt = min(proposed, self.max_step, self.flow.max_step)
-            if not dt > 4e-16 * reached + 1e-300:
+            if not dt > 1e-13 * reached + 1e-300:
                 raise self._failure("the step has shrunk to nothing", _SINGULAR)
             lands = reached + 1.001 * dt >= target
             dt = target - reached if lands else dt
@@ -108,7 +109,7 @@ class _Run:
                     state = state._replace(f1=stages.rate(stages.frames[-1], step.y))
                 self._record(step, dt)
             solver.rk_state = state
-            self._check_budget()
+            self._check_budget(self.evaluations + stages.evaluations)
             if self._turned_stiff(stages, dt) and reached < length:
                 self.method = STIFF_METHOD
                 solver = self._start(stages, reached)
@@ -139,14 +140,15 @@ class _Run:
         if self.settings.progress:
             self.settings.progress((self.now - self.times[0]) / (self.times[-1] - self.times[0]))
 
-    def _check_budget(self) -> None:
+    def _check_budget(self, evaluations: int) -> None:
         """Stop when the budget is spent, or as soon as a steady crawl shows that it will be."""
         tried = self.steps + self.rejected
         budget = self.settings.max_steps
         if tried >= budget and self.now < self.times[-1]:
             raise self._failure(f"the budget of {budget:,} steps is spent", _SLOW)
-        if tried % _WINDOW == 0:
-            pace, self._mark = (self.now - self._mark) / _WINDOW, self.now
+        before, steps, work = self._mark
+        if evaluations >= work + _WINDOW:
+            pace, self._mark = (self.now - before) / (tried - steps), (self.now, tried, evaluations)
             hopeless = self.times[-1] - self.now > 3 * pace * (budget - tried) and pace <= 1.5 * self._pace
             self._slow_windows = self._slow_windows + 1 if hopeless else 0
             self._pace = pace

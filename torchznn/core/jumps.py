@@ -1,5 +1,6 @@
 """Finding where a function of time jumps."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,8 +12,12 @@ def fingerprint(values: Tensor) -> Tensor:
     """One real number for each time of `values` (T, ...), which almost surely moves if any entry does."""
     values = values.detach().resolve_conj()
     flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(len(values), -1)
-    weights = torch.arange(flat.shape[1], dtype=flat.dtype, device=flat.device).mul_(2.399963).sin_().add_(1.5)
-    return flat @ weights
+    return flat @ _weights(flat.shape[1], flat.dtype, flat.device)
+
+
+@functools.lru_cache(maxsize=16)
+def _weights(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(size, dtype=dtype, device=device).mul_(2.399963).sin_().add_(1.5)
 
 
 def locate_jumps(function: Callable[[Tensor], Tensor], t: Tensor, trace: Tensor) -> list[float]:
@@ -34,7 +39,11 @@ def locate_jumps(function: Callable[[Tensor], Tensor], t: Tensor, trace: Tensor)
     )
     expected[0], expected[-1] = 2 * slopes[1] - slopes[2], 2 * slopes[-2] - slopes[-3]
     excess = np.abs(slopes - expected)
-    suspects = np.flatnonzero((excess > 12 * np.median(excess)) & (excess * widths > floor))
+    suspects = np.flatnonzero(
+        (excess > 12 * np.partition(excess, len(excess) // 2)[len(excess) // 2]) & (excess * widths > floor)
+    )
+    if not len(suspects):
+        return []
     low, high, slope = times[suspects], times[suspects + 1], expected[suspects]
     left, right = values[suspects], values[suspects + 1]
     height = np.abs(right - left - slope * (high - low))

@@ -82,7 +82,7 @@ class Radau(RKAdaptiveStepsizeODESolver):
             ratio = 0.1 * float(self.norm((dt * slope - polynomial[0]).detach() / scale.detach()))
         factor = min(5.0, max(0.2, 0.85 * (ratio + 1e-10) ** (-1 / self.order))) if ratio < math.inf else 0.3
         following = self._stages.clock(dt * factor)
-        if increments is None or not ratio <= 1:
+        if increments is None or not (ratio <= 1 or dt <= self.min_step):
             self.func.callback_reject_step(start, y, state.dt)
             return state._replace(t0=start, dt=following)
         self.func.callback_accept_step(start, y, state.dt)
@@ -111,7 +111,7 @@ class Radau(RKAdaptiveStepsizeODESolver):
                 if not rates.isfinite().all():
                     return None
                 with torch.no_grad():
-                    parts = [flow.linearize(frame, x.detach()) for frame, x in zip(frames, points, strict=True)]
+                    parts = flow.linearize(frames, (y + increments).detach(), stalls > 0)
                 coupled = all(isinstance(part, Tensor) and part.shape[-1] <= _COUPLED_SIZE for part in parts)
                 correct = _coupled(parts, dt, self._matrix.real, y) if coupled else _stage_by_stage(parts, dt, y)
             change = correct(dt * _mix(self._matrix, rates) - increments)
@@ -121,7 +121,7 @@ class Radau(RKAdaptiveStepsizeODESolver):
             settled = not change.requires_grad or iteration >= (1 if coupled else 8)
             if settled and (size < self._enough or 0.5 * last < size < 0.3):
                 return increments
-            if size > self._enough and not size < (0.25 if coupled else 0.8) * last:
+            if size > self._enough and not size < (0.3 if coupled and not stalls else 0.8) * last:
                 correct, stalls = None, stalls + 1
                 if stalls > 4 or not math.isfinite(size):
                     return None

@@ -1,7 +1,8 @@
 """Signals: values that depend on time, and know their own derivative."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -62,13 +63,18 @@ class Signal(nn.Module):
     def device(self) -> torch.device:
         return self._like.device
 
+    @property
+    def at_one_time(self) -> Callable[[Tensor], Tensor] | None:
+        """The function that `values` maps over the times with `torch.vmap`, if that is how it works."""
+        return None
+
     def values(self, t: Tensor) -> Tensor:
         """The values (T, *shape) at float64 times (T,) on the signal's device, unchecked."""
         raise TypeError(f"{type(self).__name__} must define values(t).")
 
     def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """The values and their derivatives, as `values`."""
-        return exact_jets([self.values], t)[0]
+        return exact_jets(lambda times: [self.values(times)], t)[0]
 
     def breakpoints(self, start: float, stop: float) -> list[float]:
         """The times from `start` to `stop` at which the signal jumps."""
@@ -137,10 +143,21 @@ class Constant(Signal):
         return self.values(t), self.value.new_zeros(()).expand(len(t), *self.shape)
 
 
+def values_of(signals: Sequence[Signal], t: Tensor) -> list[Tensor]:
+    """The values of several signals. Those written for one time share one vmap, which costs more than most of them."""
+    mapped = [signal.at_one_time for signal in signals if signal.at_one_time]
+    shared = iter(
+        torch.vmap(lambda time: tuple(function(time) for function in mapped))(t)
+        if mapped and t.shape[0] > 1
+        else [function(t[0])[None] for function in mapped]
+    )
+    return [next(shared).to(t.device) if signal.at_one_time else signal.values(t) for signal in signals]
+
+
 def jets(signals: Sequence[Signal], t: Tensor) -> list[tuple[Tensor, Tensor]]:
     """The values and derivatives of several signals, sharing one autograd pass."""
-    traced = [signal.values for signal in signals if signal.traceable]
-    shared = iter(exact_jets(traced, t) if traced else ())
+    traced = [signal for signal in signals if signal.traceable]
+    shared = iter(exact_jets(functools.partial(values_of, traced), t) if traced else ())
     return [next(shared) if signal.traceable else signal.jet(t) for signal in signals]
 
 

@@ -82,6 +82,6 @@ def read_problem(path: str) -> MatrixEquation:
     entries = {k: x for k, x in _by_name(content, names, "AB", file).items() if k in "AB" or x not in ("", "null", "~")}
     breakpoints = Formula(entries.pop("breakpoints", ["0"]), "breakpoints")(0.0).reshape(-1).tolist()
     for name, rows in entries.items():
-        if not isinstance(rows, list) or not rows:
+        if not isinstance(rows, list) or not rows or ";" in str(rows):
             raise InputError(f'{name} in {file} must be a list of rows, such as [["3 + cos(t)", 1], [0, "t"]].')
     return MatrixEquation(**{name: as_signal(rows, name, breakpoints) for name, rows in entries.items()})

@@ -128,7 +128,7 @@ def compare_activations(config: DictConfig, run: Run) -> Metrics:
         run.save(name, sol)
         run.curve(f"error/{name}", error)
         metrics[f"{name}_settling_time"] = settling_time(sol.t, error, 1e-6)
-    asymptotic.set(title="Asymptotic laws", xlabel="t", ylabel="‖E‖")
+    asymptotic.set(title="Asymptotic laws", xlabel="t", ylabel="‖E‖", ylim=(1e-12, 5 * float(error.max())))
     finite.set(title="Finite-time laws; dotted: bounds", xlabel="t")
     for axes in (asymptotic, finite):
         if axes.lines:
@@ -141,7 +141,11 @@ def reject_noise(config: DictConfig, run: Run) -> Metrics:
     problem = build(config.problem)
     shape = build(config.model, problem=problem).stages[-1].error_shape
     single = {"integral_gain": config.integral_gain}
-    laws = {"plain": {}, "integral": single, "double_integral": {**single, "double_integral_gain": config.double_integral_gain}}
+    laws = {
+        "plain": {},
+        "integral": single,
+        "double_integral": {**single, "double_integral_gain": config.double_integral_gain},
+    }
     metrics: Metrics = {}
     figure, panes = panels(1, len(config.disturbances), sharey=True)
     for axes, (kind, value) in zip(panes, config.disturbances.items(), strict=True):

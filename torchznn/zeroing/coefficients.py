@@ -38,5 +38,11 @@ class Coefficients:
             self.factors[name] = Factor(self.values[name] if matrix is None else matrix, rank, self.eps)
         return self.factors[name]
 
+    def head(self) -> "Coefficients":
+        """The values at the first time alone."""
+        return Coefficients(
+            self.t[:1], {name: value[:1] for name, value in self.values.items()}, {}, self.ranks, self.eps
+        )
+
     def pinv(self, name: str) -> Any:
         return self.factor(name).pinv if name in self.values else None

@@ -23,10 +23,15 @@ from torchznn.zeroing.stages import Stage, States
 MAX_UNKNOWNS = 4096
 
 
+def _each_member(t: Tensor, y: Tensor) -> Tensor:
+    """The time of each unknown in `y`, flattened, for one time or for times (T,) along its first dimension."""
+    return t.view((*t.shape, *[1] * (y.ndim - 2 - t.ndim))).expand(y.shape[:-2]).reshape(-1)
+
+
 class _Implicit(Stage):
     """y' = J†(law − ∂E/∂t), with J = ∂E/∂y over real and imaginary parts."""
 
-    is_residual = True
+    is_residual = branches = True
 
     def __init__(self, problem: "Equation") -> None:
         super().__init__(problem.shape, problem.error_shape)
@@ -59,6 +64,14 @@ class _Implicit(Stage):
     def error(self, c: Coefficients, states: States) -> Tensor:
         return self.problem.mismatch(c, states["Y"])
 
+    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        if "t" in self.problem.visible:
+            return self.problem.linearize(_each_member(c.t, y), y)[:2]
+        errors, jacobians, _ = zip(
+            *(self.problem.linearize(t, x, False) for t, x in zip(c.t, y, strict=True)), strict=True
+        )
+        return torch.stack(errors), torch.stack(jacobians)
+
     def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
         return (c.t,)
 
@@ -67,7 +80,7 @@ class _Implicit(Stage):
         error, jacobian, drift = self.problem.linearize(frame[0], y)
         push = as_real(drive(error) - drift).reshape(*jacobian.shape[:-1], 1)
         if self.regular and jacobian.shape[-2] == jacobian.shape[-1]:
-            rate = torch.linalg.solve_ex(jacobian, push).result
+            rate, drive.jacobian = torch.linalg.solve_ex(jacobian, push).result, jacobian
         else:
             rate = Factor(jacobian, self.rank).pinv @ push
         return from_real(rate.reshape(as_real(y).shape), y)
@@ -197,11 +210,11 @@ class Equation(Problem):
         return errors.to(y.dtype).reshape(len(y), -1)
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
-        t = c.t.view(*c.t.shape, *[1] * (y.ndim - 2 - c.t.ndim)).expand(y.shape[:-2]).reshape(-1)
+        t = _each_member(c.t, y)
         return self._many(t, y.reshape(len(t), -1)).view(*y.shape[:-2], *matrix_shape(self.error_shape))
 
-    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """E, its real Jacobian (*batch, M, N) and ∂E/∂t, for unknowns (*batch, r, c) at one time."""
+    def linearize(self, t: Tensor, y: Tensor, drifting: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+        """E, its real Jacobian (*batch, M, N) and ∂E/∂t, for unknowns (*batch, r, c) at one time, or at one each."""
         batch, members = y.shape[:-2], y.reshape(-1, y.shape[-2] * y.shape[-1])
         eps = torch.finfo(y.dtype).eps
         drift: Tensor | None = None
@@ -218,7 +231,9 @@ class Equation(Problem):
                 return as_real(self._many(t, points.flatten(0, 2))).reshape(*points.shape[:3], -1)
 
             jacobian = difference_rate(moved, t.new_zeros(1), eps)[0].mT
-        if drift is None:
+        if drift is None and not drifting:
+            drift = torch.zeros_like(error)
+        elif drift is None:
             drift = difference_rate(lambda times: torch.stack([self._many(x, members) for x in times]), t[None], eps)[0]
         shape = (*batch, *matrix_shape(self.error_shape))
         return error.reshape(shape), jacobian.reshape(*batch, *jacobian.shape[-2:]), drift.reshape(shape)
@@ -227,9 +242,11 @@ class Equation(Problem):
         """One copy of the unknown for each real entry of E, so that one backward pass gives every row."""
         size, rows = len(members), math.prod(self.error_shape) * (2 if members.is_complex() else 1)
         wanted = torch.is_grad_enabled()
-        with torch.enable_grad():
-            copies = members.repeat_interleave(rows, 0).requires_grad_()
-            inputs = [copies, *([t.detach().repeat(size * rows).requires_grad_()] if "t" in self.visible else [])]
+        with torch.inference_mode(False), torch.enable_grad():
+            inputs = [members[:, None].expand(-1, rows, -1).clone().flatten(0, 1).requires_grad_()]
+            if "t" in self.visible:
+                inputs.append(t.detach().view(-1, 1).expand(size, rows).clone().view(-1).requires_grad_())
+            copies = inputs[0]
             errors = self._many(inputs[1] if len(inputs) > 1 else t, copies)
             wanted = wanted and (members.requires_grad or has_other_leaves([errors], inputs))
             picked = as_real(errors).reshape(size, rows, rows).diagonal(dim1=1, dim2=2).sum()
@@ -246,7 +263,7 @@ class Equation(Problem):
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         if c.t.ndim:
             return torch.stack([self.gradient(Coefficients(t, {}), row) for t, row in zip(c.t, y, strict=True)])
-        error, jacobian, _ = self.linearize(c.t, y)
+        error, jacobian, _ = self.linearize(c.t, y, drifting=False)
         pulled = as_real(error).reshape(*jacobian.shape[:-2], 1, -1) @ jacobian
         return from_real(pulled.reshape(as_real(y).shape), y)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchznn.core.flow import Flow, Linearization, Settings
 from torchznn.core.integrate import integrate
-from torchznn.core.jacobians import as_real, dense_jacobian, from_real
-from torchznn.zeroing.laws import Drive, Law, Moment
+from torchznn.core.jacobians import as_real, from_real
+from torchznn.zeroing.laws import Drive, Law, Moment, newton_slopes
 from torchznn.zeroing.time_map import TimeMap
 
 Moments = Callable[[Tensor], Sequence[Moment]]
@@ -45,12 +45,12 @@ class _LawFlow(Flow):
     def frames(self, t: Tensor) -> Sequence[Moment]:
         return self.moments(t)
 
-    def _rate(self, moment: Moment, state: Tensor, secant: bool = False) -> Tensor:
+    def _rate(self, moment: Moment, state: Tensor, slopes: str = "exact") -> Tensor:
         error, *integrals = parts = state.unbind(-1)
-        return torch.stack([Drive(self.law, moment, integrals, self.layer, secant=secant)(error), *parts[:-1]], -1)
+        return torch.stack([Drive(self.law, moment, integrals, self.layer, slopes=slopes)(error), *parts[:-1]], -1)
 
-    def linearize(self, frame: Moment, y: Tensor) -> Linearization:
-        return dense_jacobian(functools.partial(self._rate, frame, secant=True), y, self.batch_dims)
+    def linearize(self, frames: Sequence[Moment], points: Tensor, cautious: bool) -> Sequence[Linearization]:
+        return self.jacobians(functools.partial(self._rate, slopes=newton_slopes(cautious)), frames, points)
 
 
 class _ClockFlow(Flow):

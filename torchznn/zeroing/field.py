@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torchznn.core.errors import SolverError
 from torchznn.core.flow import Flow, Linearization, Settings, Step
-from torchznn.core.jacobians import as_real, dense_jacobian
-from torchznn.zeroing.laws import Drive
+from torchznn.core.jacobians import as_real
+from torchznn.zeroing.laws import Drive, newton_slopes
 from torchznn.zeroing.stages import States
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class NetworkFlow(Flow):
         self.law, self.stages, self.problem = network.law, network.stages, network.problem
         self.layer = 100 * settings.atol if settings else torch.finfo(y.dtype).eps ** 0.5
         self.settled: dict[str, Tensor] = {}
+        self._orientation: Tensor | None = None
         self._moving = any(stage.zeroing for stage in self.stages)
         self._latches = self.law.steep and self.law.pure and self._moving
 
@@ -44,7 +46,7 @@ class NetworkFlow(Flow):
         prepared = [zip(*map(by_time, stage.prepare(c)), strict=True) for stage in self.stages]
         return list(zip(self.network.moments(t, self.dtype), *prepared, strict=True))
 
-    def rates(self, frame: Any, states: States, secant: bool = False) -> dict[str, Tensor]:
+    def rates(self, frame: Any, states: States, slopes: str = "exact") -> dict[str, Tensor]:
         moment, *prepared = frame
         rates: dict[str, Tensor] = {}
         for stage, own in zip(self.stages, prepared, strict=True):
@@ -52,19 +54,28 @@ class NetworkFlow(Flow):
             integrals = [states[name] for name in names]
             # Noise disturbs the main error alone.
             now = moment if stage.name == "Y" else moment._replace(noise=None)
-            drive = Drive(self.law, now, integrals, self.layer, self.settled.get(stage.name), secant)
+            drive = Drive(self.law, now, integrals, self.layer, self.settled.get(stage.name), slopes)
             rates[stage.name] = stage.rate(own, states, rates, drive)
             rates.update(zip(names, [drive.error, *integrals], strict=False))
+        self._jacobian = drive.jacobian
         return rates
 
-    def _rate(self, frame: Any, y: Tensor, secant: bool = False) -> Tensor:
-        return self.network.pack(self.rates(frame, self.network.unpack(y), secant))
+    def _rate(self, frame: Any, y: Tensor, slopes: str = "exact") -> Tensor:
+        return self.network.pack(self.rates(frame, self.network.unpack(y), slopes))
 
     def restart(self, t: float, y: Tensor) -> None:
-        self.settled = {}
+        self.settled, self._orientation = {}, None
         self._settle(t, y, 0.0)
 
     def accept(self, step: Step) -> bool:
+        if self._jacobian is not None:
+            before, self._orientation = self._orientation, torch.linalg.slogdet(self._jacobian.detach()).sign
+            if before is not None and not torch.equal(before, self._orientation):
+                raise SolverError(
+                    f"Stopped at t = {step.start:.6g}: the Jacobian of the error function turns singular there, so the "
+                    "solution ends or meets another. Start nearer to a solution, or use GNN to pass through.",
+                    step.start,
+                )
         # Read just before the step's end, which may be a breakpoint.
         return self._settle(step.end - 2e-14 * max(abs(step.end), 1), step.y, step.end - step.start)
 
@@ -84,9 +95,9 @@ class NetworkFlow(Flow):
         for stage in self.stages:
             error = stage.error(c, states)[0]
             size, dims = as_real(error).abs(), tuple(range(self.batch_dims, as_real(error).ndim))
-            tolerance = as_real(stage.error(c, nearby)[0] - error).abs().amax(dims, keepdim=True) + self.layer
+            tolerance = as_real(stage.error(c, nearby)[0] - error).abs().amax(dims, keepdim=True)
             reach = dt * as_real(Drive(self.law, moment, layer=self.layer)(error)).abs()
-            settled = (size <= tolerance) | ((size <= 100 * tolerance) & (size <= reach))
+            settled = (size <= tolerance + self.layer) | ((size <= 30 * tolerance) & (size <= reach))
             if not stage.invertible(c, states):
                 # The entries are coupled, and one may pass through zero while the others still move.
                 settled = settled.all(dims, keepdim=True)
@@ -103,9 +114,12 @@ class NetworkFlow(Flow):
     def can_linearize(self, y: Tensor) -> bool:
         return self._structured(y) or super().can_linearize(y)
 
-    def linearize(self, frame: Any, y: Tensor) -> Linearization:
-        if not self._structured(y):
-            return dense_jacobian(functools.partial(self._rate, frame, secant=True), y, self.batch_dims)
+    def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Linearization]:
+        if self._structured(points[0]):
+            return [self._by_modes(frame, y) for frame, y in zip(frames, points, strict=True)]
+        return self.jacobians(functools.partial(self._rate, slopes=newton_slopes(cautious)), frames, points)
+
+    def _by_modes(self, frame: Any, y: Tensor) -> Linearization:
         moment, *prepared = frame
         modes = {stage.name: stage.modes(own) for stage, own in zip(self.stages, prepared, strict=True)}
         c = self.problem.coefficients(moment.t[None], self.dtype, self.batch_dims, self.ranks)

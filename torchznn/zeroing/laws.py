@@ -109,7 +109,9 @@ class Law(nn.Module):
         if isinstance(self.activation, type) or not callable(self.activation):
             raise InputError(f"activation must be a function such as tz.activations.Power(3); got {self.activation!r}.")
         tensors = list(self.activation.parameters()) if isinstance(self.activation, nn.Module) else []
-        e = torch.tensor([1e-14, 1e-7, -0.3, 2.0], dtype=torch.float64, device=tensors[0].device if tensors else "cpu")
+        e = torch.tensor(
+            [1e-14, 1e-7, 0.0, -0.3, 2.0], dtype=torch.float64, device=tensors[0].device if tensors else "cpu"
+        )
         try:
             with torch.no_grad():
                 whole = self.activation(e.clone().requires_grad_())
@@ -121,7 +123,7 @@ class Law(nn.Module):
             ) from error
         if not elementwise:
             raise InputError("activation must be elementwise: each entry of F(E) may depend on that entry of E alone.")
-        return bool(whole[0] / e[0] > 1.1 * whole[1] / e[1] > 0)
+        return bool(whole[0] / e[0] > 1.1 * whole[1] / e[1] > 0 and not whole[2].abs() > 0)
 
     def check(self) -> None:
         """Refuse gains that cannot work. Learnable ones may have moved since the law was built."""
@@ -195,6 +197,11 @@ class Law(nn.Module):
         return ", ".join(f"{k}={v:g}" for k, v in gains.items() if isinstance(v, Tensor) and v.ndim == 0 and v)
 
 
+def newton_slopes(cautious: bool) -> str:
+    """The `slopes` of a `Drive` whose Jacobian goes to the stiff method."""
+    return "steep" if cautious else "local"
+
+
 @dataclass
 class Drive:
     """A law at one moment: `drive(E)` is the E' that it asks for.
@@ -203,7 +210,8 @@ class Drive:
         integrals: ∫E and ∬E, as far as the law has them.
         layer: within this distance of zero a steep activation is a straight line, so that its slope is finite.
         settled: the entries, in `as_real` form, that have reached zero. The linear law holds them there.
-        secant: whether autograd sees the slope F(e)/e and a fixed gain. Newton's method circles on F'.
+        slopes: what autograd sees. "exact"; "local", with the gain held fixed; or "steep", with F(e)/e as well
+            where that exceeds F'(e), because Newton's method circles around the zero of a root.
     """
 
     law: Law
@@ -211,10 +219,12 @@ class Drive:
     integrals: Sequence[Tensor] = ()
     layer: float = 1e-8
     settled: Tensor | None = None
-    secant: bool = False
+    slopes: str = "exact"
     #: The last error seen, and the gain that went with it.
     error: Any = None
     gain: Any = None
+    #: The last Jacobian inverted by a stage whose solutions form branches.
+    jacobian: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.gain = self.moment.gain
@@ -227,7 +237,7 @@ class Drive:
         """The law without its noise."""
         law, self.error = self.law, error
         if law.adaptive:
-            self.gain = law.adapt(self.moment.t, error.detach() if self.secant else error)
+            self.gain = law.adapt(self.moment.t, error if self.slopes == "exact" else error.detach())
         rate = -self.gain * (error if law.linear else from_real(self._activate(as_real(error)), error))
         for weight, integral in zip((law.integral_gain, law.double_integral_gain), self.integrals, strict=False):
             rate = rate - weight.to(self.gain)[..., None, None] * integral
@@ -240,4 +250,7 @@ class Drive:
         outside = torch.copysign(e.abs().clamp(min=self.layer), e.detach())
         slope = activation(outside) / outside
         slope = slope if self.settled is None else slope.where(~self.settled, 1)
-        return (slope.detach() if self.secant else slope) * e
+        if self.slopes == "steep":
+            falling = activation(1.01 * outside.detach()) / (1.01 * outside.detach()) < slope
+            slope = torch.where(falling, slope.detach(), slope)
+        return slope * e

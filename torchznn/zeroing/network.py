@@ -14,11 +14,12 @@ from torchznn.core.signals import signals_of
 from torchznn.core.solution import Solution
 from torchznn.core.solve import System
 from torchznn.core.tensors import as_tensor, broadcast_batches
-from torchznn.zeroing.coefficients import Coefficients
+from torchznn.zeroing.coordinates import ErrorCoordinates, Jumps, Unfinished, Unfit
 from torchznn.zeroing.field import NetworkFlow
+from torchznn.zeroing.guided import Guided
 from torchznn.zeroing.laws import Law, Moment
 from torchznn.zeroing.problem import Problem, matrix_shape
-from torchznn.zeroing.routes import ErrorCoordinates, Integration, Jumps, Modal, Singular, Unfinished
+from torchznn.zeroing.routes import Integration, Modal
 from torchznn.zeroing.stages import Descent, Stage, States
 
 # torchdiffeq's own solvers step past the final time; they may go this share of a sampled signal's span beyond it.
@@ -82,10 +83,6 @@ class Network(System):
             return type(stage).modes is not Stage.modes
 
         return all(map(defines, self.stages))
-
-    def deficient(self, c: Coefficients) -> bool:
-        """Whether the problem has a null space, in which the rates of the modes are rounding error."""
-        return not self.problem.zeroing_stage().invertible(c, {})
 
     def batch_shape(self, **starts: Sequence[int]) -> tuple[int, ...]:
         noise_batch: tuple[int, ...] = ()
@@ -159,8 +156,6 @@ class Network(System):
         for name, shape in self._matrices.items():
             state = states[name] if name in states else defaults[name](c) if name in defaults else like.new_zeros(shape)
             assert state is not None
-            if name not in states and state.ndim > 2 and name in defaults:
-                batch = broadcast_batches(y0=batch, start=state.shape[:-2][-len(batch) or state.ndim :])
             states[name] = state.expand(1, *batch, *shape).resolve_conj()
         for stage in self.stages:
             stage.check(c, states)
@@ -188,6 +183,8 @@ class Network(System):
             return [Integration]
         if all(stage.recover is not None for stage in self.stages):
             return [ErrorCoordinates, Integration]
+        if self.stages[-1].jacobian is not None:
+            return [Guided, Integration]
         fixed = self.problem.constant and self.law.proportional and self.law.steady and self.has_modes
         # Eigenvectors have no gradient where eigenvalues repeat.
         learnable = any(x.requires_grad for x in [*self.problem.parameters(), *self.problem.buffers()])
@@ -206,7 +203,7 @@ class Network(System):
                         f"The state overflows, or the problem is too near singular, at t = {time:.6g}.", time
                     )
                 return route.record.solution(route.stats)
-            except Singular:
+            except Unfit:
                 routes = routes[1:]
             except Jumps as jumps:
                 settings = dataclasses.replace(settings, breakpoints=(*settings.breakpoints, *jumps.args[0]))

@@ -1,5 +1,7 @@
 """What every problem offers to the networks."""
 
+import cmath
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius
-from torchznn.core.signals import Signal, jets
+from torchznn.core.signals import Signal, jets, values_of
 from torchznn.core.sources import as_signal
 from torchznn.core.tensors import Rows, as_tensor, broadcast_batches, placement
 from torchznn.zeroing.coefficients import Coefficients
@@ -28,8 +30,20 @@ def size_of(signal: Signal) -> str:
     return " x ".join(map(str, signal.shape[-2:])) or "a scalar"
 
 
+def _arranged(value: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    value = value if value.dtype == dtype and value.device == device else value.to(device, dtype)
+    return value if value.shape == shape else value.reshape(shape)
+
+
+@functools.cache
+def _widen_heap() -> None:
+    """glibc returns freed blocks to the system, and faults them in again, until it has freed a larger one."""
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 def chunks(length: int, size: int) -> Iterator[slice]:
     """Slices over `length` times, each of which takes `size` numbers."""
+    _widen_heap()
     rows = max(1, _CHUNK // max(size, 1))
     return (slice(first, min(first + rows, length)) for first in range(0, length, rows))
 
@@ -102,18 +116,18 @@ class Problem(nn.Module):
     ) -> Coefficients:
         """The matrices at float64 times (T,), checked, and shaped to broadcast with states of `batch_dims`."""
         signals = self.signals
-        moving = {name: signal for name, signal in signals.items() if not signal.constant}
-        pairs = dict(zip(moving, jets(list(moving.values()), t), strict=True)) if rates else {}
+        moving = [signal for signal in signals.values() if not signal.constant]
+        found = iter(jets(moving, t) if rates else [(value, None) for value in values_of(moving, t)])
         values, derivatives = {}, {}
         for name, signal in signals.items():
-            value = pairs[name][0] if name in pairs else signal.values(t[:1] if signal.constant else t)
-            if not math.isfinite(abs(value.detach().sum().item())):
+            value, rate = (signal.values(t[:1]), None) if signal.constant else next(found)
+            if not cmath.isfinite(value.sum().item()):
                 signal.require_finite(t, value)
             batch, matrix = self._layouts[name]
-            shape = (len(value), *[1] * (batch_dims - len(batch)), *batch, *matrix)
-            values[name] = value.to(t.device, dtype).reshape(shape)
+            shape = (value.shape[0], *[1] * (batch_dims - len(batch)), *batch, *matrix)
+            values[name] = _arranged(value, shape, dtype, t.device)
             if rates:
-                derivatives[name] = pairs[name][1].to(dtype).reshape(shape) if name in pairs else 0 * values[name]
+                derivatives[name] = 0 * values[name] if rate is None else _arranged(rate, shape, dtype, t.device)
         coarse = any(signal.dtype == torch.float32 for signal in signals.values())
         eps = torch.finfo(torch.float32).eps if coarse else 0.0
         return Coefficients(

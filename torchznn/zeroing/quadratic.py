@@ -46,6 +46,10 @@ class _Complementarity(Stage):
         u = blocks([[torch.ones_like(free)], [-spare(slack, multiplier)]])
         return error, u, blocks([[torch.zeros_like(free)], [spare(multiplier, slack)]])
 
+    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        error, u, v = self.linearize(c["A"], c["B"], y)
+        return error, u * c["A"] + torch.diag_embed(v[..., 0])
+
     def error(self, c: Coefficients, states: States) -> Tensor:
         return self.linearize(c["A"], c["B"], states["Y"])[0]
 

@@ -51,7 +51,9 @@ def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transie
     width = known[after] - known[after - 1]
     wanted = (room > 0.1 * np.minimum(width, spacing)) & ((width > spacing) | (np.arange(len(extra)) >= len(even)))
     early = segment.first + length * 0.4 ** np.arange(1, 24 if transient else 1)
-    return np.unique(np.concatenate([known, extra[wanted], early]))
+    # A close neighbour gives each end the slope that it has no other side for.
+    ends = [segment.first + 1e-3 * spacing, segment.last - 1e-3 * spacing]
+    return np.unique(np.concatenate([known, extra[wanted], early, ends]))
 
 
 def _bent(t: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -59,7 +61,7 @@ def _bent(t: np.ndarray, values: np.ndarray) -> np.ndarray:
     rises = np.diff(values, axis=0)
     turns = np.abs(np.diff(rises / widths, axis=0))
     # At the ends one neighbour is missing, and the rise itself stands in for it.
-    ends = np.abs(rises[[0, -1]]) / widths[[0, -1]] / 2
+    ends = 2 * np.abs(rises[[0, -1]]) / widths[[0, -1]]
     turns = np.concatenate([ends[:1], turns, ends[1:]])
     return (np.maximum(turns[:-1], turns[1:]) * widths > _BEND).any(1)
 

@@ -78,6 +78,11 @@ class Stage:
     #: (c, earlier states, E) ↦ the state whose error is E, where the error is affine. None stands for E = 0.
     recover: Callable[[Coefficients, States, Tensor | None], Tensor] | None = None
 
+    #: (c, y) ↦ E and its Jacobian over real numbers, where the error is not affine.
+    jacobian: Callable[[Coefficients, Tensor], tuple[Tensor, Tensor]] | None = None
+    #: Whether several states may have the same error.
+    branches = False
+
     def modes(self, frame: Any) -> Modes | None:
         """The stiff part of the rate's Jacobian under the linear law, divided by −γ, if it has this form."""
         return None

@@ -30,7 +30,9 @@ class _Branch:
             self.edges = self._refine(edges)
             speed = sign * activation(sign * self.edges.exp())
             #: Whether F pushes every error of this sign towards zero and vanishes there.
-            self.valid = len(self.edges) <= _MAX_CELLS and bool((speed >= 0).all() & (activation(0 * top[None]) == 0))
+            self.valid = len(self.edges) <= _MAX_CELLS and bool(
+                (speed >= 0).all() & ~(activation(0 * top[None]).abs() > 0)
+            )
         cost = self._integral(self.edges[1:], self.edges[:-1])
         self.times = torch.cat([cost.new_zeros(1), cost.cumsum(0)])
 

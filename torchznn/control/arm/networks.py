@@ -62,10 +62,10 @@ class Network(nn.Module):
         self._estimate: Tensor | None = None
         self._time = 0.0
 
-    def rate(self, t: Tensor, A: Tensor, A_rate: Tensor | None, X: Tensor, secant: bool = False) -> Tensor:
-        """X' at the time `t`, for a wide A of full rank; `secant` as in `Drive`."""
+    def rate(self, t: Tensor, A: Tensor, A_rate: Tensor | None, X: Tensor, slopes: str = "exact") -> Tensor:
+        """X' at the time `t`, for a wide A of full rank; `slopes` as in `Drive`."""
         drive = self.law.drive(t, A.dtype)
-        drive.secant, drive.layer = secant, 100 * TOLERANCES[A.dtype][0]
+        drive.slopes, drive.layer = slopes, 100 * TOLERANCES[A.dtype][0]
         if self.derivative:
             drive.settled = X.new_ones((), dtype=torch.bool)
         return inverse_rate(self.model, A, A_rate, X, drive, self._improved.regularization, self._improved.power)

@@ -1,5 +1,6 @@
 """An arm on a path as a system that `solve` runs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +18,11 @@ from torchznn.control.arm.watch import Watch
 from torchznn.core.errors import SolverError
 from torchznn.core.flow import Flow, Settings, Step
 from torchznn.core.integrate import integrate
-from torchznn.core.jacobians import dense_jacobian
 from torchznn.core.linalg import Factor
 from torchznn.core.signals import Signal
 from torchznn.core.solve import System
 from torchznn.core.tensors import Rows, broadcast_batches
+from torchznn.zeroing.laws import newton_slopes
 
 _SNAPSHOTS = 10
 # A network that lags J† by far more than the tolerances need not be held to them; the joints are.
@@ -77,7 +78,7 @@ class Tracking(System):
             reading = steering.read(state[:, :joints], target)
             return reading, steering.velocity(reading, twist, home, X)
 
-    def rate(self, frame: tuple[Tensor, Tensor, Tensor], state: Tensor, secant: bool = False) -> Tensor:
+    def rate(self, frame: tuple[Tensor, Tensor, Tensor], state: Tensor, slopes: str = "exact") -> Tensor:
         time, target, twist = frame
         reading, velocity = self.steer(target, twist, state, self.home)
         if self.network is None:
@@ -86,7 +87,7 @@ class Tracking(System):
         A = to_tensor(steering.augment(reading.J))
         A_rate = to_tensor(steering.augmented_rate(reading, velocity)) if self.network.derivative else None
         X = state[:, velocity.shape[1] :].unflatten(1, (-1, steering.rows))
-        return torch.cat([to_tensor(velocity), self.network.rate(time, A, A_rate, X, secant).flatten(1)], 1)
+        return torch.cat([to_tensor(velocity), self.network.rate(time, A, A_rate, X, slopes).flatten(1)], 1)
 
     def evolve(self, state: Tensor, t: Tensor, settings: Settings) -> Any:
         try:
@@ -144,8 +145,8 @@ class _Flow(Flow):
         joints = self.system.home.shape[1]
         return torch.maximum(super().norm(x[:, :joints]), _LAGGING_WEIGHT * super().norm(x[:, joints:]))
 
-    def linearize(self, frame: Any, y: Tensor) -> Tensor:
-        return dense_jacobian(lambda state: self.system.rate(frame, state, secant=True), y, 1)
+    def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Tensor]:
+        return self.jacobians(functools.partial(self.system.rate, slopes=newton_slopes(cautious)), frames, points)
 
     def restart(self, t: float, y: Tensor) -> None:
         self._latest = None

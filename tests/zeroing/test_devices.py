@@ -1,0 +1,47 @@
+"""No tensor is made on a device of its own."""
+
+import math
+
+import pytest
+import torch
+
+import torchznn as tz
+from tests.zeroing.cases import configured, gap, grid, tame, wave
+
+F = tz.activations
+SAMPLES = grid(1.0), torch.rand(21, 2, 2, dtype=torch.float64) / 9 + torch.eye(2)
+PARTS = tame(2, 2)
+CASES = {
+    "fast": lambda: (tz.NZNNV2(configured("glme2")), "auto"),
+    "rank-deficient": lambda: (tz.DZNN(configured("glme4")), "auto"),
+    "activation": lambda: (tz.NZNNV3(configured("glme1"), "5 + t", activation=F.SignBiPower()), "auto"),
+    "settling": lambda: (tz.ZNN(configured("inverse"), 50.0, F.SignBiPower()), "dopri5"),
+    "noise": lambda: (tz.ZNN(configured("sylvester"), integral_gain=1.0, noise=tz.RandomNoise((2, 2))), "auto"),
+    "samples": lambda: (tz.GZNN(tz.MatrixEquation(tz.Sampled(*SAMPLES), wave(*PARTS))), "rk4"),
+    "black box": lambda: (tz.ZNN(tz.Inverse(lambda t: [[2 + math.sin(t)]])), "dopri8"),
+    "program": lambda: (tz.ZNN(configured("quadratic")), "auto"),
+    "equation": lambda: (tz.ZNN(tz.Equation(lambda t, x: x**3 - 2 - t, 2)), "auto"),
+    "closed form": lambda: (tz.IMRNN(tz.Pseudoinverse([[1.0], [2.0]])), "auto"),
+    "stiff": lambda: (tz.GNN(configured("damped"), 1e5), "radau"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_stray_devices(case):
+    t = grid(0.2, 3)
+    model, method = CASES[case]()
+    expected = tz.solve(model, None, t, method=method, rtol=1e-5, atol=1e-7)
+    with torch.device("meta"):
+        model, method = CASES[case]()
+        sol = tz.solve(model, None, t, method=method, rtol=1e-5, atol=1e-7)
+    assert torch.equal(sol.y, expected.y)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", CASES)
+def test_cuda_matches_the_cpu(case):
+    model, method = CASES[case]()
+    expected = tz.solve(model, None, grid(0.2, 3), method=method)
+    sol = tz.solve(model.to("cuda"), None, grid(0.2, 3), method=method)
+    assert sol.y.is_cuda
+    assert gap(sol.y.cpu(), expected.y) < 1e-6
