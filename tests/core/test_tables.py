@@ -66,6 +66,11 @@ def test_columns_by_number_and_without_a_header():
         table.numbers("y")
 
 
+@pytest.mark.parametrize("top", ["time,1,2", "Ts,0.1", "Oven\ntime,1,2"])
+def test_numbers_above_the_data_are_not_data(top):
+    assert read_table(write(f"{top}\n{ROWS}")).numbers([0, 1, 2]).tolist() == VALUES
+
+
 def test_decimal_commas_that_begin_late_in_a_file():
     table = read_table(write("u;y\n" + "1;2\n" * 2000 + "1;2,5\n"))
     assert table.numbers("y")[-2:, 0].tolist() == [2, 2.5]

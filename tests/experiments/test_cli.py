@@ -64,6 +64,7 @@ def test_two_runs_started_at_once_have_their_own_folders(start):
         (["simulate", "model.gian=3"], "There is no setting model.gian. Did you mean model.gain?"),
         (["simulate", "gain=3"], "Did you mean model.gain?"),
         (["simulate", "timescale=real"], "timescale= goes with experiment=clifford_"),
+        (["simulate", "noise=null"], "Leave it out"),
         (["simulate", "model"], "'model' is not of the form key=value"),
         (["simulate", "model=gznn,dznn"], "Add -m"),
         (["simulate", "model=etuni"], "other command: python train.py model=etuni"),

@@ -32,18 +32,19 @@ def test_a_bad_value_stops_no_other_job_or_batch(invoke):
     check(rates, *invoke(*sweep(rates), "hydra.sweeper.max_batch_size=5"))
 
 
-@pytest.mark.parametrize(("launcher", "rates"), [("joblib", [1, -1, 2, 3]), ("submitit_local", [-1, 1])])
-def test_a_bad_value_on_the_other_launchers(start, launcher, rates):
-    process = start(*sweep(rates), f"hydra/launcher={launcher}", *["hydra.launcher.n_jobs=2"] * (launcher == "joblib"))
+def test_a_bad_value_under_joblib(start):
+    rates = [1, -1, 2, 3]
+    process = start(*sweep(rates), "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     output = process.communicate(timeout=300)[0]
     check(rates, process.returncode, output)
 
 
-def test_a_killed_job_stops_no_other_under_submitit(start):
-    process = start(*sweep([9999, 1]), "hydra/launcher=submitit_local", "hydra.sweeper.max_batch_size=1")
+def test_neither_a_killed_job_nor_a_bad_value_stops_another_under_submitit(start):
+    process = start(*sweep([9999, -1, 1]), "hydra/launcher=submitit_local")
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 1 and "Job 0 (rate=9999) failed: It did not finish" in output
-    assert pd.read_csv("out/summary.csv").status.tolist() == ["failed", "done"]
+    assert "Job 1 (rate=-1) failed: rate must be" in output
+    assert pd.read_csv("out/summary.csv").status.tolist() == ["failed", "failed", "done"]
 
 
 def test_the_slurm_config_submits_one_array(start, tmp_path):
@@ -56,6 +57,14 @@ def test_the_slurm_config_submits_one_array(start, tmp_path):
     assert process.returncode == 1 and "no cluster here" in output and "Traceback" not in output
     script = Path("submitted.sh").read_text()
     assert all(f"#SBATCH --{flag}" in script for flag in ("array=0-2", "partition=gpu", "gpus-per-node=1", "mem=8GB"))
+
+
+def test_an_option_that_does_not_exist_fails_only_its_own_jobs(invoke):
+    status, output = invoke(*sweep([1, 2]), "experiment=tyo,toy", "hydra.sweeper.max_batch_size=1")
+    table = pd.read_csv("out/summary.csv")
+    assert status == 1 and output.count("failed: There is no experiment=tyo") == 2
+    assert table.groupby("experiment").status.agg(list).to_dict() == {"toy": ["done"] * 2, "tyo": ["failed"] * 2}
+    assert invoke("simulate", "-m", "model=one,two")[1].startswith("Error: There is no model=one.")
 
 
 def test_the_sweeper_gets_the_objective(invoke, monkeypatch):

@@ -104,15 +104,17 @@ def _locate(sample: Sequence[str], typical: Sequence[str], separator: str) -> La
     for end, row in split(uncommented, separator).items():
         values, texts = share(row, is_value), share(row, is_text)
         comment = is_comment(sample[end - 1])
+        named = bool(headers) and len(headers[0]) >= width
+        # Names may be numbers, as in "time,1,2", and a title may hold one, as in "Ts,0.1".
+        worded = not named and numeric[0] == 0 and bool(row) and is_text(row[0]) and re.fullmatch(r"[^\d#]+", row[0])
         if end == 1 and len(row) > 2 and row == ["", *map(str, range(len(row) - 1))]:
             # pandas numbers unnamed columns, beside its row labels.
             headers, start = [row], end
         elif values > 0.5 and not texts and not comment:
             break
-        elif texts > values and not (comment and len(row) != width):
+        elif (texts > values or worded) and not (comment and len(row) != width):
             # Rows of text that follow a full one give units or other names; what came before that is a title.
-            follows = headers and len(headers[0]) >= width and start == end - 1
-            headers, start = [*headers, row] if follows else [row], end
+            headers, start = [*headers, row] if named and start == end - 1 else [row], end
     cells = [cell for row in usual for cell in row if _NUMBER.fullmatch(cell)]
     commas = [cell for cell in cells if "," in cell]
     continental = separator == ";" and not any("." in cell for cell in cells)

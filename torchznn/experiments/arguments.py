@@ -3,9 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -68,6 +70,8 @@ def check_choices(command: str, arguments: Sequence[str]) -> None:
         for option in values.split(","):
             if group == "hydra/launcher" and option in _LAUNCHERS:
                 import_extra(f"hydra_plugins.hydra_{_LAUNCHERS[option]}_launcher", "sweeps", argument)
+            if option == "null" and catalog.is_group(group):
+                raise InputError(f"Hydra does not take {group}=null. Leave it out, or remove a default with ~{group}.")
             exists = catalog.is_group(group) and "/" not in group and option in catalog.options(other, group)
             if exists and not catalog.serves(command, group, option):
                 raise InputError(f"{group}={option} belongs to the other command: {catalog.program(other)} {argument}")
@@ -76,8 +80,10 @@ def check_choices(command: str, arguments: Sequence[str]) -> None:
 def _defaults(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     """The settings that the chosen groups give, before any is changed. A sweep counts by its first choices."""
     chosen = [text.split(",")[0] for text in arguments if catalog.is_group(text.lstrip("+").partition("=")[0])]
+    running = GlobalHydra.instance().is_initialized()
     try:
-        return dict(flatten(OmegaConf.to_container(hydra.compose(command, chosen))))
+        with nullcontext() if running else hydra.initialize_config_dir(str(catalog.CONFIGS), version_base="1.3"):
+            return dict(flatten(OmegaConf.to_container(hydra.compose(command, chosen))))
     except HydraException:
         return {}
 
@@ -131,8 +137,7 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
         if experiments := catalog.groups(command).get(key):
             return f"{key}= goes with experiment={', '.join(experiments)}."
         if not key.startswith("hydra"):
-            with hydra.initialize_config_dir(str(catalog.CONFIGS), version_base="1.3"):
-                known = [name for name in _defaults(command, arguments) if not name.rpartition(".")[2].startswith("_")]
+            known = [name for name in _defaults(command, arguments) if not name.rpartition(".")[2].startswith("_")]
             section = key.rpartition(".")[0]
             beside = [name for name in known if section and name.startswith(f"{section}.")]
             listed = beside or list(dict.fromkeys([*catalog.groups(command), *(name.split(".")[0] for name in known)]))

@@ -83,6 +83,7 @@ def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
     settings = {key: value for key, value in leaves if "._" not in key and (len(str(value)) <= 40 or key in typed)}
     if run.primary:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / "error.txt").unlink(missing_ok=True)
         OmegaConf.save(config, folder / "config.yaml", resolve=True)
     try:
         returned = _task(str(config.task))(config, run)
@@ -103,6 +104,8 @@ def _describe(error: Exception, command: str, folder: Path | None = None) -> str
         return str(error)
     if isinstance(error, HydraException | OmegaConfBaseException):
         return arguments.explain(error, command, sys.argv[1:])
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
     where = f"The traceback is in {folder / 'error.txt'}." if folder else "HYDRA_FULL_ERROR=1 shows the traceback."
     return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.?'):.400}. {where}"
 
@@ -120,7 +123,7 @@ def _job(config: DictConfig) -> Any:
     typed = dict.fromkeys(text.lstrip("+").partition("=")[0] for text in setup.overrides.task)
     typed |= {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
     join(config.get("trainer") or {})
-    outcome = sweeps.Outcome.begin(setup, str(config.objective)) if sweep else None
+    outcome = sweeps.Outcome.begin(setup, str(config.objective or "")) if sweep else None
     hints: list[str] = []
     try:
         hints = arguments.wrong_types(command, setup.overrides.task, config)
@@ -164,10 +167,11 @@ def _main(command: str) -> None:
         # With this set, Hydra raises its errors instead of printing them.
         with env_override({"HYDRA_FULL_ERROR": "1"}), sweeps.summarised():
             hydra.main(str(CONFIGS), command, version_base="1.3")(_job)()
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
-    except SystemExit as stop:
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # Lightning turns an interrupt into an exit.
+        if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
+            print("Interrupted.", file=sys.stderr)
+            sys.exit(130)
         if debugging and stop.__cause__:
             raise stop.__cause__ from stop.__cause__.__cause__
         raise

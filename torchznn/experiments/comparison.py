@@ -41,7 +41,7 @@ def comparison(outcomes: Sequence["Outcome"], varied: Sequence[str]) -> "Figure"
     """The objective of each job: as curves against a numeric setting if there is one, and else as rows of dots.
 
     Jobs that differ only in their seed share a row or a curve, which then goes through their median. Below are
-    the jobs' error curves, if they have any.
+    the jobs' error curves, if those are of one kind.
     """
     from matplotlib.figure import Figure
 
@@ -57,7 +57,8 @@ def comparison(outcomes: Sequence["Outcome"], varied: Sequence[str]) -> "Figure"
     for outcome in scored if curves else outcomes:
         label = _label(outcome, others if curves else keys) + f" ({outcome.objective})" * (len(objectives) > 1)
         series.setdefault(label, []).append(outcome)
-    traced = [outcome for outcome in outcomes if outcome.curve and outcome.curve[0] == _usual_tag(outcomes)]
+    tags = {outcome.curve[0] for outcome in outcomes if outcome.curve}
+    traced = [outcome for outcome in outcomes if outcome.curve and len(tags) == 1]
     heights = [4.0 if curves else 1.3 + 0.26 * min(len(series), MAX_LABELS)] + [4.0] * bool(traced)
     figure = Figure((9, sum(heights)), layout="constrained")
     # Subfigures, so that long labels in one panel do not squeeze the other.
@@ -104,10 +105,6 @@ def _draw_rows(axes: "Axes", series: dict[str, list["Outcome"]]) -> None:
     stride = math.ceil(len(series) / MAX_LABELS)
     axes.set_yticks(range(len(series))[::stride], list(series)[::stride], fontsize="small")
     axes.set_ylim(len(series) - 0.5, -0.5)
-
-
-def _usual_tag(outcomes: Sequence["Outcome"]) -> str:
-    return next(outcome.curve[0] for outcome in outcomes if outcome.curve)
 
 
 def _draw_histories(axes: "Axes", traced: Sequence["Outcome"], varied: Sequence[str]) -> None:

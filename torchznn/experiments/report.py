@@ -11,7 +11,6 @@ from torchznn.core.files import atomic
 from torchznn.experiments.comparison import comparison, number
 
 if TYPE_CHECKING:
-
     from torchznn.experiments.sweeps import Outcome
 
 MAX_SHOWN_METRICS = 3

@@ -7,18 +7,23 @@ import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
+from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig, OmegaConf
 
-from torchznn.core.errors import TorchZNNError
+from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.files import atomic
 from torchznn.experiments import report
+from torchznn.experiments.arguments import explain
 from torchznn.experiments.processes import is_primary
 
 OUTCOMES = ".jobs"
@@ -55,6 +60,8 @@ class Outcome:
 
     def end(self, setup: Any, metrics: dict[str, Any] | None = None, error: str | None = None) -> None:
         self.metrics, self.error = metrics or {}, error
+        # Without an objective, the jobs are compared by their first number.
+        self.objective = self.objective or next((name for name, x in self.metrics.items() if type(x) is float), "")
         self.write(_folder(setup))
         if is_primary():
             print(self.line(), flush=True)
@@ -70,8 +77,8 @@ class Outcome:
         return cls(**json.loads(file.read_text(encoding="utf-8"))) if file.exists() else cls(int(job))
 
     def line(self) -> str:
-        result = "failed" if self.error else f"{self.objective} = {report.cell(self.metrics.get(self.objective))}"
-        return f"{self.folder or self.job}: {result}"
+        result = f"{self.objective} = {report.cell(self.metrics.get(self.objective))}" if self.objective else "done"
+        return f"{self.folder or self.job}: {'failed' if self.error else result}"
 
 
 def _folder(setup: Any) -> Path:
@@ -85,7 +92,7 @@ class Sweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         setup = config.hydra
-        self.folder = _folder(setup)
+        self.folder, self.patches = _folder(setup), contextlib.ExitStack()
         listed = [f"{key}={values}" for key, values in (setup.sweeper.get("params") or {}).items()]
         parsed = OverridesParser.create().parse_overrides([*listed, *setup.overrides.task])
         self.varied = varied = list(dict.fromkeys(item.key_or_group for item in parsed if item.is_sweep_override()))
@@ -106,7 +113,33 @@ class Sweep(Callback):
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         if launcher(setup) in ("local", "slurm"):
             self._outlive_lost_jobs()
+        if setup.sweeper._target_.endswith(".BasicSweeper"):
+            self._set_aside_illegal_jobs(str(setup.job.config_name))
         Sweep.current = self
+
+    def _set_aside_illegal_jobs(self, command: str) -> None:
+        """Count a job whose settings do not compose as failed, where Hydra would refuse the jobs beside it too."""
+        validate = Sweeper.validate_batch_is_legal
+
+        def sift(sweeper: Any, batch: list[list[str]]) -> None:
+            # The first call sifts every batch. The sweeper goes on to launch `batch`, so that changes in place.
+            if sweeper.batch_index > 1:
+                return
+            legal, illegal = [], []
+            for job in (job for jobs in sweeper.overrides for job in jobs):
+                try:
+                    validate(sweeper, [job])
+                    legal.append(job)
+                except HydraException as error:
+                    illegal.append((job, explain(error, command, job)))
+            if not legal:
+                raise InputError(illegal[0][1])
+            batch[:], *sweeper.overrides[1:] = sweeper.split_overrides_to_chunks(legal, sweeper.max_batch_size)
+            for number, (job, message) in enumerate(illegal, len(legal)):
+                Outcome(number, _settings(job), error=message).write(self.folder)
+                print(f"Job {number} will not run: {message}", file=sys.stderr)
+
+        self.patches.enter_context(mock.patch.object(Sweeper, "validate_batch_is_legal", sift))
 
     def _outlive_lost_jobs(self) -> None:
         """Have submitit report each job as it ends, and go on waiting for the others when one is killed."""
@@ -127,7 +160,7 @@ class Sweep(Callback):
             finally:
                 print(Outcome.read(self.folder, number).line(), flush=True)
 
-        submitit.Job.results = patient  # type: ignore[method-assign, assignment]
+        self.patches.enter_context(mock.patch.object(submitit.Job, "results", patient))
 
 
 @contextlib.contextmanager
@@ -139,6 +172,7 @@ def summarised() -> Iterator[None]:
         yield
     finally:
         if sweep := Sweep.current:
+            sweep.patches.close()
             found = [Outcome.read(sweep.folder, file.stem) for file in (sweep.folder / OUTCOMES).glob("*.json")]
             if outcomes := sorted(found, key=lambda outcome: outcome.job):
                 report.summarise(outcomes, sweep.varied, sweep.folder)

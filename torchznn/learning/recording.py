@@ -169,15 +169,19 @@ class Recording(Result, kind="learning.recording"):
         return pd.DataFrame(to_numpy(self._columns()), index, self.input_names + self.output_names, copy=True)
 
     def plot(self) -> "Figure":
-        """A panel for each output, and under them for each input; the first six of each."""
+        """A panel for each output, and under them for each input; the first six of each. Dotted lines mark gaps."""
         outputs = list(zip(self.output_names, self.y.T, strict=True))[: MAX_LINES // 2]
         inputs = [] if self.u is None else list(zip(self.input_names, self.u.T, strict=True))[: MAX_LINES // 2]
         count = len(outputs + inputs)
+        gaps = to_numpy(self.t)[[rows.stop for rows in self._stretches()[:-1]]]
         figure, axes = panels(count, sharex=True, figsize=(8, 0.8 + 1.5 * count))
         for i, (name, values) in enumerate(outputs + inputs):
             style: dict[str, Any] = {"color": "C1", "drawstyle": "steps-post"} if i >= len(outputs) else {}
             axes[i].plot(to_numpy(self.t), to_numpy(values), linewidth=1.0, **style)
-            axes[i].set_ylabel(plain(name))
+            axes[i].vlines(
+                gaps, 0, 1, color="C3", linestyle=":", linewidth=0.8, transform=axes[i].get_xaxis_transform()
+            )
+            axes[i].set_ylabel("column " * name.isdecimal() + plain(name))
         axes[-1].set_xlabel("t")
         return figure
 
