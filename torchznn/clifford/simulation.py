@@ -133,9 +133,9 @@ class Simulation(Flow):
             damping[copies:] = self.decay.detach()
         return damping
 
-    def linearize(self, frame: Tensor, y: Tensor) -> Linearization:
+    def linearize(self, frames: Sequence[Tensor], points: Tensor, cautious: bool) -> Sequence[Linearization]:
         damping = self._damping()
-        return lambda shift: lambda b: b / (shift + damping)
+        return [lambda shift: lambda b: b / (shift + damping)] * len(frames)
 
     def can_linearize(self, y: Tensor) -> bool:
         coupling = sum(w.detach().abs().sum(-2).max() for w in (self.equations.A, self.equations.G) if w is not None)

@@ -45,7 +45,7 @@ def synchronize(config: DictConfig, run: Run) -> Metrics:
         solution = solve(pair, starts, t, rtol=config.rtol, atol=config.atol, progress=progress)
     error = cast(torch.Tensor, solution.residual)
     run.save("solution", solution)
-    run.curve("error/norm", error)
+    run.curve("error/residual", error)
     run.figure("error_components", _components(solution, network.algebra.blades))
     metrics: Metrics = {
         "initial_error": error[0].max().item(),
