@@ -15,7 +15,7 @@ ROW = torch.tensor([[1.0, 0.0]], dtype=torch.float64)
 
 
 def close(a, b, tolerance):
-    return (a - torch.as_tensor(b)).abs().max() < tolerance
+    return (a - torch.as_tensor(np.array(b) if not torch.is_tensor(b) else b)).abs().max() < tolerance
 
 
 @pytest.mark.filterwarnings("ignore:__array_wrap__")
@@ -53,7 +53,7 @@ def test_differences_find_the_time_scale(speed):
 def test_differences_stay_inside_the_domain_and_beside_a_kink():
     bounded = tz.as_signal(lambda t: math.sin(t) + 0 * math.sqrt(t * (3 - t)))
     assert close(bounded.derivative(T), T.cos(), 1e-9)
-    kinked = tz.as_signal(lambda t: abs(float(t) - 1) + (t > 2))
+    kinked = tz.as_signal(lambda t: abs(float(t) - 1) + float(t > 2))
     assert close(kinked.derivative([1 - 1e-9, 1 + 1e-9, 2.0, 2 + 1e-12]), [-1.0, 1.0, 1.0, 1.0], 1e-6)
 
 

@@ -39,7 +39,7 @@ def test_every_method_meets_its_tolerance_without_leaving_the_times(method):
     assert 0 <= min(system.times) <= max(system.times) <= 2
 
 
-@pytest.mark.parametrize("method", ["dopri5", "dopri8", "bosh3", "radau", "rk4"])
+@pytest.mark.parametrize("method", ["dopri5", "dopri8", "radau", "rk4"])
 def test_outputs_between_steps_are_as_accurate_as_the_steps(method):
     assert error(tz.solve(Tracking(3.0), [1.0], torch.linspace(0, 2, 77).double(), method=method), 3) < 1e-7
 

@@ -57,13 +57,16 @@ def exact_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> li
 
 @functools.cache
 def _weights(centre: int) -> Tensor:
-    """Two rows over the stencil: the derivative to sixth order, and its distance from the fourth-order one."""
+    """Rows over the stencil: the derivative to sixth order, its distance from the fourth-order one, and roughness.
+
+    The last is the sixth difference, which alone sees a kink in the middle of the stencil.
+    """
     offsets = np.arange(7.0) - centre
     rows = np.zeros((2, 7))
     for row, size in zip(rows, (7, 5), strict=True):
         nearest = np.argsort(np.abs(offsets))[:size]
         row[nearest] = np.linalg.solve(np.vander(offsets[nearest], increasing=True).T, np.eye(size)[1])
-    return torch.from_numpy(np.stack([rows[0], rows[0] - rows[1]]))
+    return torch.from_numpy(np.stack([rows[0], rows[0] - rows[1], np.diff(np.eye(7), 6)[:, 0] / 64]))
 
 
 def difference_rate(function: Callable[[Tensor], Tensor], t: Tensor, eps: float) -> Tensor:
@@ -82,13 +85,13 @@ def difference_rate(function: Callable[[Tensor], Tensor], t: Tensor, eps: float)
             offsets = torch.arange(-centre, 7 - centre, dtype=t.dtype, device=t.device) * step
             values = function((offsets[:, None] + t[pending]).flatten())
             flat = values.reshape(7, -1)
-            rate, gap = (_weights(centre).to(flat) @ (flat - flat[centre]) / step).view(2, len(pending), -1)
+            rate, *gaps = (_weights(centre).to(flat) @ (flat - flat[centre]) / step).view(3, len(pending), -1)
             if best is None:
                 best = rate.new_full((len(t), rate.shape[1]), torch.nan)
             with torch.no_grad():
                 size = flat[centre].view_as(rate).abs().amax(1)
                 noise = (2 if centre == 3 else 30) * eps * size / step
-                error = gap.abs().amax(1) + noise
+                error = torch.cat(gaps, 1).abs().amax(1) + noise
                 better = error < best_error[pending]
                 best_error[pending[better]] = error[better].to(t.dtype)
                 # The gap is the error of the lower order; that of the higher is about its power 1.5.

@@ -109,9 +109,11 @@ class Function(Signal):
 
     def _is_coarse(self, t: Tensor) -> bool:
         """Whether the values carry float32's rounding error, as they do when any part of the function has it."""
-        offsets = torch.arange(8, dtype=t.dtype, device=t.device) * 3e-7
-        values = self.values((offsets[:, None] + t).flatten()).detach().reshape(8, len(t), -1)
-        return bool(values.diff(4, dim=0).abs().amax((0, 2)).min() > 1e-9 * values.abs().max())
+        offsets = torch.arange(8, dtype=t.dtype, device=t.device)[:, None] * t.new_tensor([3e-7, 7e-6])
+        values = self.values((offsets[..., None] + t).flatten()).detach().reshape(8, 2, -1)
+        # Unlike curvature, rounding error does not shrink with the spacing.
+        near, far = values.diff(4, dim=0).abs().amax((0, 2))
+        return bool(near > 1e-10 * values.abs().max() and near > 0.02 * far)
 
     def _derivative_is_exact(self, t: Tensor) -> bool:
         """`detach`, `no_grad` and operations without a second derivative pass vmap; differences expose them."""
