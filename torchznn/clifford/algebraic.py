@@ -35,16 +35,16 @@ class Comparison:
     def holds(self, v: np.ndarray, decay: float) -> bool:
         return bool((v > 0).all()) and self.lags.allow(decay, *self.rows(v))
 
-    def search(self) -> np.ndarray | None:
-        """Weights v with a fast rate. S v = 1 has a positive solution just when S is a nonsingular M-matrix."""
-        best, decay = None, 0.0
-        for _ in range(_REFINEMENTS):
+    def search(self, decay: float = 0.0) -> np.ndarray | None:
+        """Weights v faster than `decay`. S v = 1 has a positive solution just when S is a nonsingular M-matrix."""
+        best = None
+        for _ in range(_REFINEMENTS if np.isfinite(self.lags.factors(decay)).all() else 0):
             try:
                 v = np.linalg.solve(np.diag(self.own) - self.push(decay), np.ones(len(self.own)))
             except np.linalg.LinAlgError:
                 break
             # A little more rate is not worth a wider envelope.
-            if not (v > 0).all() or (rate := self.lags.fastest(*self.rows(v))) <= 1.02 * decay:
+            if not (v > 0).all() or (rate := self.lags.fastest(*self.rows(v))) <= decay * (1 if best is None else 1.02):
                 break
             best, decay = v / v.max(), rate
         return best

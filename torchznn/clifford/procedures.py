@@ -53,9 +53,11 @@ def shortfall(system: ErrorSystem, found: Multipliers, decay: float = 0.0) -> fl
     return float(system.lags.slope(decay) + system.lags.factors(decay) @ found.alphas[1:] - found.alphas[0])
 
 
-def by_comparison(system: ErrorSystem) -> SynchronizationCertificate:
-    """The algebraic test."""
-    v = algebraic.Comparison(system).search()
+def by_comparison(system: ErrorSystem, rate: float = 0.0) -> SynchronizationCertificate:
+    """The algebraic test, which reaches `rate` if any weights do."""
+    comparison = algebraic.Comparison(system)
+    v = comparison.search(rate) if rate else None
+    v = comparison.search() if v is None else v
     return (None if v is None else from_weights(system, v)) or unknown("The algebraic test fails.")
 
 

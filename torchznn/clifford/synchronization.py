@@ -111,7 +111,7 @@ class Synchronization(System):
         system = error_system(self.network, self.gains)
         best, reasons = None if alphas is not None else self._designed(system, method), []
         if method != "lmi" and alphas is None:
-            result = by_comparison(system)
+            result = by_comparison(system, wanted)
             best = fastest(best, result)
             reasons += [] if result else [result.reason]
         if method != "algebraic" and not (best and (best.rate or 0.0) >= wanted):
