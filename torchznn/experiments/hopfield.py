@@ -1,0 +1,118 @@
+"""Tasks for discrete Hopfield networks: the study of one network, recall, and capacity."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
+
+from torchznn import hopfield
+from torchznn.core.errors import InputError
+from torchznn.core.files import read_yaml
+from torchznn.core.tables import read_matrix
+from torchznn.core.tensors import count
+from torchznn.experiments import hopfield_pictures as pictures
+from torchznn.experiments.run import Metrics, Run
+from torchznn.hopfield.rules import as_patterns
+from torchznn.hopfield.states import every_state
+
+MAX_MAPPED = 20
+
+
+def _settings(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config.hopfield, resolve=True)
+
+
+def _network(settings: dict[str, Any]) -> hopfield.DiscreteHopfield:
+    weights, thresholds = settings["weights"], settings["thresholds"]
+    if (path := settings.get("path")) and Path(str(path)).suffix.lower() in (".yaml", ".yml", ".json"):
+        content = read_yaml(path)
+        if "weights" not in content or set(content) - {"weights", "thresholds"}:
+            raise InputError(f"{path} must give weights, and may give thresholds; it gives {', '.join(content)}.")
+        weights, thresholds = content["weights"], content.get("thresholds", thresholds)
+    elif path:
+        weights = read_matrix(path, settings["name"])
+    elif weights is None:
+        raise InputError("Give the weights as hopfield.path=FILE, or as hopfield.weights=[[0,1],[1,0]].")
+    return hopfield.DiscreteHopfield(weights, thresholds)
+
+
+def study(config: DictConfig, run: Run) -> Metrics:
+    """Certify a network, check the paper's hypotheses, run it from many starts, and map its attractors."""
+    settings = _settings(config)
+    net, mode, t0, order = _network(settings).to(run.device), settings["mode"], settings["t0"], settings["order"]
+    certificate = net.certify(mode, t0, order=order, split=settings["split"])
+    report = net.hypotheses(t0, split=settings["split"])
+    wanted = count(settings["starts"], "hopfield.starts")
+    if 2**net.neurons <= wanted:
+        starts = every_state(net.neurons, run.device)
+    else:
+        starts = torch.randint(2, (wanted, net.neurons), device=run.device) * 2 - 1
+    runs = net.run(starts, mode, t0, order=order, seed=config.seed, energy=True, trajectory=net.neurons <= MAX_MAPPED)
+    for name, result in {"certificate": certificate, "hypotheses": report, "runs": runs}.items():
+        run.save(name, result)
+    run.figure("energy", runs.plot())
+    run.figure("hypotheses", report.plot())
+    if runs.energy is not None:
+        run.curve("state/energy", runs.energy)
+    metrics: Metrics = {
+        "verdict": certificate.verdict,
+        "reason": certificate.reason,
+        "hypotheses_met": ", ".join(name for name, entry in report.theorems.items() if entry) or "none",
+        "converged": float(runs.converged.double().mean()),
+        "last_change": int(runs.last_change.max()),
+    }
+    if net.neurons <= MAX_MAPPED and order != "random":
+        found = net.attractors(mode, t0, order=order)
+        run.save("attractors", found)
+        run.figure("basins", found.plot())
+        metrics["fixed_points_at_t0"] = int((found.periods == 1).sum())
+        metrics["longest_period_at_t0"] = int(found.periods.max())
+    return metrics
+
+
+def _patterns(settings: dict[str, Any]) -> tuple[Tensor, tuple[int, ...]]:
+    """The patterns (P, n), and the shape in which one is drawn."""
+    if settings["path"] is None:
+        values = pictures.shapes(count(settings["size"], "hopfield.size", 8))
+    else:
+        values = torch.atleast_2d(torch.from_numpy(read_matrix(settings["path"], settings["name"])))
+        # A file has no other use for 0 and 1, and no way to say 2 * x - 1.
+        if ((values == 0) | (values == 1)).all():
+            values = 2 * values - 1
+    patterns = as_patterns(values.flatten(1))
+    n = patterns.shape[1]
+    rows = max(d for d in range(1, int(n**0.5) + 1) if n % d == 0)
+    return patterns, tuple(values.shape[1:]) if values.ndim == 3 else (rows, n // rows)
+
+
+def recall(config: DictConfig, run: Run) -> Metrics:
+    """Store patterns, and recall each from a corrupted probe."""
+    settings = _settings(config)
+    patterns, shape = _patterns(settings)
+    patterns = patterns.to(run.device)
+    net = hopfield.DiscreteHopfield.from_patterns(patterns, settings["rule"])
+    probes = hopfield.corrupt(patterns, settings["noise"], config.seed)
+    runs = net.run(probes, settings["mode"], order=settings["order"], seed=config.seed, energy=True)
+    run.save("runs", runs)
+    run.figure("recall", pictures.gallery({"stored": patterns, "probe": probes, "recalled": runs.state}, shape))
+    run.figure("energy", runs.plot())
+    if runs.energy is not None:
+        run.curve("state/energy", runs.energy)
+    return {
+        "neurons": net.neurons,
+        "patterns": len(patterns),
+        "stored_as_fixed_points": int((net(0, patterns) == patterns).all(1).sum()),
+        "recalled_exactly": int((runs.state == patterns).all(1).sum()),
+        "overlap": float((runs.state * patterns).mean()),
+    }
+
+
+def capacity(config: DictConfig, run: Run) -> Metrics:
+    """Recall against the number of patterns per neuron, for each learning rule."""
+    with run.progress("Recalling") as progress:
+        found = hopfield.capacity(**_settings(config), seed=config.seed, device=run.device, progress=progress)
+    run.save("capacity", found)
+    run.figure("capacity", found.plot())
+    return {"capacity": max(found.limits.values()), **{f"capacity_{rule}": x for rule, x in found.limits.items()}}
