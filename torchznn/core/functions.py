@@ -48,7 +48,7 @@ class Function(Signal):
         self, function: Callable[[Tensor], Any], name: str = "The signal", breakpoints: Iterable[float] = ()
     ) -> None:
         super().__init__((), breakpoints=breakpoints, name=name)
-        self.function = function
+        self.function, self._is_module = function, isinstance(function, nn.Module)
         self._home = torch.device("cpu")
         self._clock: Any = torch.float64
         self._widen = False
@@ -130,6 +130,9 @@ class Function(Signal):
         return next((tensor for tensor in tensors if own_dtype(tensor)), None)
 
     def _call(self, t: Tensor) -> Tensor:
+        if self._clock is t.dtype and not self._widen and not self._is_module and t.device == self._home:
+            value = self.function(t)
+            return value if isinstance(value, Tensor) and value.is_floating_point() else self._as_value(value)
         if self._clock is float:
             time: Any = float(t)
         elif (tensor := self._tensor()) is not None:
@@ -137,7 +140,9 @@ class Function(Signal):
         else:
             time = t.to(self._home, self._clock)
         with FullPrecision() if self._widen else contextlib.nullcontext():
-            value = self.function(time)
+            return self._as_value(self.function(time))
+
+    def _as_value(self, value: Any) -> Tensor:
         if isinstance(value, Tensor) and own_dtype(value):
             return value
         return as_tensor(value, f"The value of {self.name}", finite=False)

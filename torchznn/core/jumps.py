@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.jacobians import as_real
+
 
 def fingerprint(values: Tensor) -> Tensor:
     """One real number for each time of `values` (T, ...), which almost surely moves if any entry does."""
-    values = values.detach().resolve_conj()
-    flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(len(values), -1)
+    flat = as_real(values.detach()).flatten(1)
     return flat @ _weights(flat.shape[1], flat.dtype, flat.device)
 
 
@@ -33,14 +34,14 @@ def locate_jumps(function: Callable[[Tensor], Tensor], t: Tensor, trace: Tensor)
     widths = np.diff(times)
     slopes = np.diff(values) / widths
     middles = times[:-1] + widths / 2
-    expected = np.empty_like(slopes)
-    expected[1:-1] = slopes[:-2] + (slopes[2:] - slopes[:-2]) * (middles[1:-1] - middles[:-2]) / (
-        middles[2:] - middles[:-2]
-    )
-    expected[0], expected[-1] = 2 * slopes[1] - slopes[2], 2 * slopes[-2] - slopes[-3]
+    # Each slope against the line through its two neighbours; at the ends, through the next two.
+    before, after = np.arange(-1, len(slopes) - 1), np.arange(1, len(slopes) + 1)
+    before[0], after[-1] = 2, len(slopes) - 3
+    share = (middles - middles[before]) / (middles[after] - middles[before])
+    expected = slopes[before] + (slopes[after] - slopes[before]) * share
     excess = np.abs(slopes - expected)
     suspects = np.flatnonzero(
-        (excess > 12 * np.partition(excess, len(excess) // 2)[len(excess) // 2]) & (excess * widths > floor)
+        (excess > 30 * np.partition(excess, len(excess) // 2)[len(excess) // 2]) & (excess * widths > floor)
     )
     if not len(suspects):
         return []

@@ -22,7 +22,11 @@ def identity(size: int, like: Tensor) -> Tensor:
 
 
 def sandwich(left: Tensor | None, middle: Tensor, right: Tensor | None) -> Tensor:
-    """left @ middle @ right, where None stands for the identity."""
+    """left @ middle @ right, in the cheaper order, where None stands for the identity."""
+    if left is not None and right is not None:
+        m, (n, k), h = left.shape[-2], middle.shape[-2:], right.shape[-1]
+        if m * k * (n + h) < n * h * (k + m):
+            return left @ middle @ right
     if right is not None:
         middle = middle @ right
     return middle if left is None else left @ middle
@@ -48,13 +52,16 @@ class Factor:
         pinv: A†, (..., n, m).
         rank: (...).
         full: whether every matrix has rank min(m, n).
+        gram_inverse: (AᵀA)⁻¹, or (AAᵀ)⁻¹ for a wide A, if A is so well conditioned that it was formed; else None.
+        condition: roughly cond(A)², where Cholesky was tried.
         log_volume: the sum of the logarithms of the singular values kept; NaN where the rank is not as meant.
     """
 
-    pinv: Tensor
+    gram_inverse: Tensor | None = None
+    condition = math.inf
 
     def __init__(self, matrix: Tensor, rank: Tensor | None = None, eps: float = 0.0) -> None:
-        self.matrix = matrix
+        self.matrix, self.wide = matrix, matrix.shape[-2] < matrix.shape[-1]
         self._size = min(matrix.shape[-2:])
         self._tolerance = (8 + math.sqrt(sum(matrix.shape[-2:]))) * max(eps, torch.finfo(matrix.dtype).eps)
         self.full = (rank is None or bool((rank == self._size).all())) and self._triangular()
@@ -63,25 +70,20 @@ class Factor:
 
     def _triangular(self) -> bool:
         """Cholesky for well-conditioned matrices, else QR; False if one of them may be rank-deficient."""
-        wide = self.matrix.shape[-2] < self.matrix.shape[-1]
-        tall = self.matrix.mH if wide else self.matrix
+        tall = self.matrix.mH if self.wide else self.matrix
         size = frobenius(tall.detach())
-        inverse = None
-        if tall.real.dtype == torch.float64:
+        if tall.dtype.to_real() == torch.float64:
             triangle, failed = torch.linalg.cholesky_ex(tall.mH @ tall)
             root = torch.linalg.solve_triangular(triangle, identity(self._size, tall), upper=False)
-            if ((size * frobenius(root.detach())).square() + 1e300 * failed.double()).max() < (
-                _WELL_CONDITIONED * self._size
-            ):
-                inverse = (root.mH @ root) @ tall.mH
-        if inverse is None:
-            basis, triangle = torch.linalg.qr(tall)
-            inverse = torch.linalg.solve_triangular(triangle, basis.mH, upper=True)
-            if not (size * frobenius(inverse.detach())).max() * self._tolerance < 1:
-                return False
-        self.pinv = inverse.mH if wide else inverse
-        self._diagonal = triangle.detach().diagonal(dim1=-2, dim2=-1)
-        return True
+            bound = (size * frobenius(root.detach())).add_(failed, alpha=1e100).max().item()
+            self.condition = bound * bound / self._size
+            if self.condition < _WELL_CONDITIONED:
+                self._triangle, self.gram_inverse = triangle, root.mH @ root
+                return True
+        basis, self._triangle = torch.linalg.qr(tall)
+        inverse = torch.linalg.solve_triangular(self._triangle, basis.mH, upper=True)
+        self.pinv = inverse.mH if self.wide else inverse
+        return bool((size * frobenius(inverse.detach())).max() * self._tolerance < 1)
 
     def _singular(self, rank: Tensor | None) -> None:
         matrix = self.matrix
@@ -102,12 +104,17 @@ class Factor:
         self.pinv = inverse
 
     @functools.cached_property
+    def pinv(self) -> Tensor:
+        assert self.gram_inverse is not None
+        return self.matrix.mH @ self.gram_inverse if self.wide else self.gram_inverse @ self.matrix.mH
+
+    @functools.cached_property
     def rank(self) -> Tensor:
         return torch.full(self.matrix.shape[:-2], self._size, device=self.matrix.device)
 
     @functools.cached_property
     def log_volume(self) -> Tensor:
-        return self._diagonal.abs().log().sum(-1)
+        return self._triangle.detach().diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
 
 
 def pinv_rate(matrix: Tensor, rate: Tensor, pinv: Tensor) -> Tensor:

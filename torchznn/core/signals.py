@@ -56,7 +56,7 @@ class Signal(nn.Module):
     @property
     def dtype(self) -> torch.dtype | None:
         """The real precision of the values; None for numbers and formulas, which take that of their company."""
-        dtype = self._like.dtype.to_real()
+        dtype = self._buffers["_like"].dtype.to_real()  # type: ignore[union-attr]
         return None if self._adaptable and dtype == torch.float64 else dtype
 
     @property

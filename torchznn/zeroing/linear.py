@@ -14,7 +14,7 @@ from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.inverses import ZeroingInverse, gram_modes, inverse_error
 from torchznn.zeroing.problem import Problem, size_of
 from torchznn.zeroing.stages import Modes, Stage, adjoint, require_full_rank
-from torchznn.zeroing.weighted import PlainIfRegular, Transposed, Weighted, mismatch
+from torchznn.zeroing.weighted import Normal, PlainIfRegular, mismatch
 
 
 class MatrixEquation(Problem):
@@ -57,10 +57,7 @@ class MatrixEquation(Problem):
         return PlainIfRegular(self.shape) if self.square else self.normal_stage()
 
     def normal_stage(self) -> Stage:
-        """E = Aᵀ(AYC − B)Cᵀ."""
-        stage = Weighted(self.shape, Transposed())
-        stage.is_residual = type(self).mismatch is MatrixEquation.mismatch
-        return stage
+        return Normal(self.shape, is_residual=type(self).mismatch is MatrixEquation.mismatch)
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         return sandwich(c["A"].mH, mismatch(c["A"], y, c["C"], c["B"]), adjoint(c["C"]))

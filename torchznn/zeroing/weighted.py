@@ -110,7 +110,8 @@ class Weighted(Stage):
         return method(*arguments("A")), None if c["C"] is None else adjoint(method(*map(adjoint, arguments("C"))))
 
     def watch(self, c: Coefficients) -> None:
-        c.pinv("A"), c.pinv("C")
+        for name in "AC" if "C" in c.values else "A":
+            c.factor(name)
 
     def error(self, c: Coefficients, states: States) -> Tensor:
         left, right = self._sides(c, "weight")
@@ -151,6 +152,24 @@ class Weighted(Stage):
         left, rows = projector_modes(frame[6], frame[0])
         right, columns = projector_modes(frame[2], frame[7])
         return Modes(left, rows if right is None else rows * columns.mT, right)
+
+
+class Normal(Weighted):
+    """E = Aᵀ(A Y C − B)Cᵀ."""
+
+    def __init__(self, shape: tuple[int, ...], is_residual: bool) -> None:
+        super().__init__(shape, Transposed())
+        self.is_residual = is_residual
+
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
+        left, right = c.factor("A"), c.factor("C") if "C" in c.values else None
+        # The normal equations take fewer products, but multiply the two sides' squared condition numbers.
+        if left.gram_inverse is None or (
+            right and not (right.wide and right.gram_inverse is not None and left.condition * right.condition < 1e5)
+        ):
+            return super().recover(c, states, error)
+        target = sandwich(c["A"].mH, c["B"], adjoint(c["C"]))
+        return sandwich(left.gram_inverse, target if error is None else target + error, right and right.gram_inverse)
 
 
 class Plain(Weighted):
