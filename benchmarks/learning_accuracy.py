@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -53,16 +54,17 @@ def main() -> None:
     for case in arguments.cases:
         read, settings = CASES[case]
         train, tests, start, unit = read(arguments.folder)
-        models, seconds = [], []
+        errors, seconds = [], []
         for seed in range(arguments.seeds):
             begun = time.process_time()
-            models.append(tz.fit(train.to(device), seed=seed, progress=False, **settings))
+            model = tz.fit(train.to(device), seed=seed, progress=False, **settings)
             seconds.append(time.process_time() - begun)
+            errors.append([unit * float(model.predict(test, start).rmse) for test in tests.values()])
+            print(f"{case}, seed {seed}: {errors[-1]} in {seconds[-1]:.0f} s", file=sys.stderr, flush=True)
         rows = []
-        for name, test in tests.items():
-            candidates = (models[0].report.baseline, *models)
-            linear, *errors = (unit * float(model.predict(test, start).rmse) for model in candidates)
-            rows.append((name, statistics.median(errors), min(errors), max(errors), linear))
+        for (name, test), found in zip(tests.items(), zip(*errors, strict=True), strict=True):
+            linear = unit * float(model.report.baseline.predict(test, start).rmse)
+            rows.append((name, statistics.median(found), min(found), max(found), linear))
         title = f"{case}: {statistics.median(seconds):.0f} CPU seconds a fit, at most {max(seconds):.0f}"
         report(title, ["test", "median", "best", "worst", "linear"], rows)
 

@@ -54,7 +54,7 @@ def train_model(
         if resume is not None:
             raise InputError("resume continues one fit, and this experiment makes several; run it again without.")
         run = Run(run.folder / name, run.device, sweep=run.sweep, alone=run.alone)
-    options = {**_given(plain(config.fit)), "rows": config.fit.get("rows"), **settings}
+    options = {**plain(config.fit), **settings}
     training = prepare(data, model, validation, seed=config.seed, **options)
     # Lightning takes seconds to import, which bad input should not have to wait for.
     from torchznn.experiments.learning_trainer import run_training

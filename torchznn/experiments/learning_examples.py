@@ -16,6 +16,7 @@ from torchznn.experiments.cli import build
 from torchznn.experiments.learning import drawn, example_run, mean_derivative_mse, paper_form, train_model
 from torchznn.experiments.run import Metrics, Run
 from torchznn.learning import ABNN, ETUNI, NARMAX, PCNN, RKNN, Plant, RangeWarning, interpolate
+from torchznn.learning.continuous import Instantaneous
 
 _METHODS = ("chord", "parabola", "hermite")
 _BETWEEN = 20
@@ -52,7 +53,7 @@ def pole(config: DictConfig, run: Run) -> Metrics:
             solutions.axvline(1 / y0, color=f"C{i}", linestyle=":", linewidth=1)
     solutions.set(xlabel="t", ylabel="y", title="y' = y², with the poles dotted")
     errors.set(xlabel="t", ylabel="relative error")
-    solutions.legend()
+    solutions.legend(loc="center right")
     errors.legend(fontsize="small", ncols=2)
     run.figure("pole", figure)
     return {"relative_error": worst, "test_mse": mean_derivative_mse(model, plant, config.seed, run)}
@@ -81,7 +82,7 @@ def pendulum(config: DictConfig, run: Run) -> Metrics:
         count = min(max(round(data.duration / dt), 10), 300)
         exact, learned = (system.simulate(y0, steps=count) for system in (plant, model))
         t = to_numpy(dt * torch.arange(count + 1))
-        top[2 * row].plot(t, to_numpy(exact[:, 0]), color="0.7", linewidth=3, label="plant")
+        top[2 * row].plot(t, to_numpy(exact[:, 0]), color="0.7", linewidth=3, label="plant, sampled")
         top[2 * row].plot(t, to_numpy(learned[:, 0]), ".", markersize=4, label="E-TUNI, free run")
         top[2 * row].set_ylabel(f"dt = {dt:g}\nθ")
         top[2 * row + 1].semilogy(t[1:], to_numpy((learned - exact).norm(dim=1)[1:]), color="C3")
@@ -123,13 +124,15 @@ def integrators(config: DictConfig, run: Run) -> Metrics:
         model = train_model(config, run, model, records, name=kind.kind)
         metrics[f"{kind.kind}/seconds"] = time.perf_counter() - begun
         metrics[f"{kind.kind}/test_mse"] = mean_derivative_mse(model, plant, config.seed, run)
-        variants = [model, model.with_dt(config.other_dt)] if hasattr(model, "field") else [model]
+        variants = [model, model.with_dt(config.other_dt)] if isinstance(model, Instantaneous) else [model]
         for variant, example, panel, name in zip(variants, examples, axes, ("rmse", "rmse_other_dt"), strict=False):
             with warnings.catch_warnings(action="ignore", category=RangeWarning):
                 prediction = variant.predict(example, start=4)
             metrics[f"{kind.kind}/{name}"] = _rms(prediction.rmse)
             error = (prediction.y - prediction.measured).norm(dim=1)
-            panel.semilogy(to_numpy(prediction.t), to_numpy(error), color=f"C{i}", linewidth=1.2, label=kind.__name__)
+            # With its linear term and its scaling, NARMAX trains to the E-TUNI, and would hide it.
+            style = f"C{i}--" if kind is NARMAX else f"C{i}"
+            panel.semilogy(to_numpy(prediction.t), to_numpy(error), style, linewidth=1.2, label=kind.__name__)
     axes[0].set(xlabel="t", ylabel="error of the free run", title=f"dt = {plant.dt:g}, as trained")
     axes[1].set(xlabel="t", title=f"dt = {config.other_dt:g}, without retraining")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)

@@ -1,7 +1,8 @@
 """Averaging the increments of several fits in one wide network."""
 
 import copy
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,3 +30,12 @@ def merged(model: NeuralIntegrator, members: Sequence[Tensor]) -> NeuralIntegrat
     network.layers = torch.nn.ParameterList([torch.cat(W), torch.cat(V, 1) / len(members)])
     result.settings["hidden"] = [len(network.layers[0])]
     return result
+
+
+def sound(
+    model: NeuralIntegrator, members: list[Tensor], scores: list[float], score: Callable[[NeuralIntegrator], float]
+) -> list[Tensor]:
+    """The members within twice the median score or, if their mean is not, the best one alone."""
+    bound = 2 * statistics.median_low(scores)
+    kept = [member for member, own in zip(members, scores, strict=True) if own <= bound]
+    return kept if len(kept) == 1 or score(merged(model, kept)) <= bound else [members[scores.index(min(scores))]]

@@ -1,7 +1,5 @@
 """Weight penalties that set themselves by the evidence (MacKay, "Bayesian interpolation", 1992)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -12,16 +10,14 @@ _LARGEST_CHANGE = 3.0
 _PRECISIONS = (1e-6, 1e6)
 
 
-def first_precision(weights: Sequence[Tensor], groups: Tensor, samples: int) -> Tensor:
-    """α for a network's weights, of which the first is its linear term and the last its output layer.
+def first_precision(hidden: Tensor, groups: Tensor, samples: int) -> Tensor:
+    """α for each weight, given which ones are `hidden`, so that the output is not linear in them.
 
     The hidden weights start under a firm penalty where the data are few. Where they are many, one would prune
     features before the neurons have found their use.
     """
-    precision = weights[0].new_full(groups.shape, _LINEAR_PRECISION)
-    hidden = precision[weights[0].numel() : len(groups) - weights[-1].numel()]
-    hidden.fill_(200 * (len(groups) / samples) ** 2).clamp_(*_HIDDEN_PRECISIONS)
-    return precision * (groups != FREE)
+    firm = min(max(200 * (len(groups) / samples) ** 2, _HIDDEN_PRECISIONS[0]), _HIDDEN_PRECISIONS[1])
+    return (firm * hidden.double() + _LINEAR_PRECISION * (~hidden).double()) * (groups != FREE)
 
 
 def correlation_time(power: Tensor) -> float:

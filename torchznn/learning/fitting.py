@@ -11,7 +11,7 @@ import torch
 
 from torchznn.core.errors import InputError, SolverError
 from torchznn.learning.calibration import require_information
-from torchznn.learning.discrete import ETUNI
+from torchznn.learning.discrete import ETUNI, OneShot
 from torchznn.learning.integrator import NeuralIntegrator
 from torchznn.learning.options import Options
 from torchznn.learning.prediction import Report, free_run_rmse
@@ -59,7 +59,7 @@ def fit(
             - windows: the window length of each stage; [1] is training on the one-step error.
             - epochs: the most in a stage. An epoch is one step of "lm", or one pass of the others.
             - members: the number of fits to average, in a network that many times as wide.
-            - rows: the errors in a stage, drawn evenly from the data (12,000); None takes all.
+            - rows: the errors in a stage, drawn from all over the data (12,000); None takes all.
             - regularize: whether "lm" penalises weights by the evidence (True).
             - tolerance: a stage of "lm" ends when six steps change the loss by less than this share (0.005).
             - patience: a stage ends after this many validations, ten epochs apart, without a better one (5).
@@ -101,6 +101,7 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
     records = Records.of(data)
     held_out = None if validation is None else Records.of(validation, "validation data")
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
+    options = {name: value for name, value in options.items() if value is not None or name == "rows"}
     if isinstance(model, NeuralIntegrator):
         if settings:
             raise InputError(
@@ -120,7 +121,12 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
         raise InputError(f"fit takes {', '.join([*_OPTIONS, *sorted(known)])}; got {', '.join(unknown)}.")
     Options(**options)
     built = _sized(model, records, {name: value for name, value in settings.items() if value is not None})
-    if hasattr(built, "folded") and built.shallow and built.settings["hidden"] != [0] and not options.get("warm_start"):
+    if (
+        isinstance(built, OneShot)
+        and built.shallow
+        and built.settings["hidden"] != [0]
+        and not options.get("warm_start")
+    ):
         # The work of a member grows with the square of its weights.
         size = sum(weight.numel() for weight in built.network.weights())
         affordable = max(2, min(MEMBERS, round(MEMBERS * (300 / size) ** 2)))
@@ -135,7 +141,7 @@ def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]
     require_information(records, 1, 4)
     sizes = records.y.shape[1], records.u.shape[1], dt
     # A derivative is worth its cost where it is one: a function of the present state alone.
-    if not hasattr(kind, "folded"):
+    if not issubclass(kind, OneShot):
         given = {"lags": 1, "feedthrough": False, "delay": 0, **given}
     structure = suggest(records, given, lambda settings: _linear(sizes, settings, records).state.best_scores[0])
     return kind(*sizes, **structure).to(records.y.device, records.y.dtype)

@@ -54,6 +54,12 @@ class Network(nn.Module):
         """What training changes, in the order of the Jacobian's columns."""
         return list(self.parameters())
 
+    def hidden_weights(self) -> Tensor:
+        """For each weight, False if the output is linear in it."""
+        sizes = [weight.numel() for weight in self.weights()]
+        index = torch.arange(sum(sizes), device=self.linear.device)
+        return (index >= sizes[0]) & (index < sum(sizes[:-1]))
+
     def body_groups(self) -> Tensor:
         """For each weight of the body, the number of the penalty that it shares with others, or `FREE`."""
         return torch.full((sum(w.numel() for w in self.weights()[1:]),), FREE, device=self.linear.device)
@@ -206,6 +212,9 @@ class Custom(Network):
 
     def weights(self) -> list[nn.Parameter]:
         return [self.linear, *map(self.module.get_parameter, self.names)]
+
+    def hidden_weights(self) -> Tensor:
+        return torch.arange(sum(w.numel() for w in self.weights()), device=self.linear.device) >= self.linear.numel()
 
     def body(self, x: Tensor) -> Tensor:
         return self.module(x.reshape(-1, self.features)).reshape(*x.shape[:-1], self.outputs)

@@ -69,6 +69,17 @@ class Objective:
     def loss(self) -> float:
         return float((self.squares() * self.weight.square()).mean())
 
+    def backward(self) -> None:
+        """Set each weight's `grad` to the loss's gradient, by autograd."""
+        total = self.weight.new_zeros(self.size)
+        for batch in self.batches():
+            with torch.enable_grad():
+                loss = (self.errors(batch) * self.weight).square().sum() / (self.rows * self.width)
+                total += parameters_to_vector(torch.autograd.grad(loss, self.weights, materialize_grads=True))
+        parts = self.reduce(total).nan_to_num(0, 0, 0).split([weight.numel() for weight in self.weights])
+        for weight, part in zip(self.weights, parts, strict=True):
+            weight.grad = part.view_as(weight)
+
     def normal(self, spectrum: bool = False) -> tuple[float, Tensor, Tensor, Tensor]:
         """The loss, the means JᵀJ and Jᵀr and, if asked for, the errors' power spectrum along the windows."""
         sizes = [1, self.size**2, self.size, self.length + 1]

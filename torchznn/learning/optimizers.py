@@ -20,7 +20,8 @@ _LEAST_DAMPING = 1e-20
 
 def gram(matrix: Tensor) -> Tensor:
     """MᵀM. NumPy knows that it is symmetric and does half of torch's arithmetic."""
-    if matrix.device.type != "cpu":
+    # NumPy has threads of its own, which would wait for the same cores as torch's.
+    if matrix.device.type != "cpu" or torch.get_num_threads() > 1:
         return matrix.T @ matrix
     array = matrix.numpy(force=True)
     return torch.from_numpy(array.T @ array)
@@ -42,6 +43,7 @@ class LeastSquares:
         curvature: the mean of JᵀJ, (P, P).
         gradient: the mean of Jᵀr, (P,).
         evaluate: gives the loss at the weights as they then are.
+        metric: each weight's share of the damping, (P,).
 
     >>> w = torch.ones(1)
     >>> model = tz.learning.LeastSquares(1.0, torch.eye(1), w.clone(), lambda: float(w**2))
@@ -53,6 +55,7 @@ class LeastSquares:
     curvature: Tensor
     gradient: Tensor
     evaluate: Callable[[], float]
+    metric: Tensor | float = 1.0
 
 
 class _SecondOrder(torch.optim.Optimizer):
@@ -90,7 +93,7 @@ class _SecondOrder(torch.optim.Optimizer):
         )
 
 
-def _newton_step(curvature: Tensor, gradient: Tensor, damping: float) -> Tensor | None:
+def _newton_step(curvature: Tensor, gradient: Tensor, damping: Tensor | float) -> Tensor | None:
     matrix = curvature.clone()
     matrix.diagonal().add_(damping)
     factor, failed = torch.linalg.cholesky_ex(matrix.T)
@@ -128,9 +131,9 @@ class LevenbergMarquardt(_SecondOrder):
         mu = group["mu"] or group["damping"] * size
         for _ in range(_TRIALS):
             loss, ratio = model.loss, -1.0
-            if (step := _newton_step(model.curvature, model.gradient, mu)) is not None:
+            if (step := _newton_step(model.curvature, model.gradient, mu * model.metric)) is not None:
                 assign(group["params"], start + step)
-                loss, promised = model.evaluate(), float(step @ (mu * step - model.gradient))
+                loss, promised = model.evaluate(), float(step @ (mu * model.metric * step - model.gradient))
                 ratio = (model.loss - loss) / promised if loss < model.loss and promised > 0 else -1.0
             group["mu"] = mu = min(max(adapt(mu, ratio), _LEAST_DAMPING * size), size / _LEAST_DAMPING)
             if ratio > 0:

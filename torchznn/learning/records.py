@@ -13,6 +13,7 @@ from torchznn.learning.stepper import Stepper
 
 # Steps that were measured from time stamps differ a little from file to file.
 _DT_TOLERANCE = 0.01
+_POOL = 16
 
 
 class Batch(NamedTuple):
@@ -92,6 +93,19 @@ class Records:
         end = ends[piece]
         first = torch.minimum(end - (reach[piece] - middles) - length // 2, end - length)
         return torch.stack([torch.maximum(first, end - usable[piece]), end], 1)
+
+    def starts_with_peaks(self, history: int, length: int, rows: int, generator: torch.Generator) -> Tensor:
+        """As `starts`, with a quarter of the windows where the outputs are largest.
+
+        An even draw from a long record misses its few peaks, which decide how well a model extrapolates.
+        """
+        pool = self.starts(history, length, min(_POOL * rows, int(self.usable(history).sum())), generator)
+        (spread, center), batch = torch.std_mean(self.y, 0), self.cut(pool, length, 1, 1, False)
+        sizes = ((torch.cat([batch.past, batch.y], 1) - center) / spread).abs()
+        # A peak lasts two samples, which a glitch does not.
+        heights = torch.minimum(sizes[:, 1:], sizes[:, :-1]).amax((1, 2))
+        peaks = pool[heights.topk(rows // (4 * length)).indices]
+        return torch.cat([self.starts(history, length, rows - len(peaks) * length, generator), peaks])
 
     def cut(self, starts: Tensor, length: int, lags: int, input_rows: int, feedthrough: bool) -> Batch:
         """The windows at `starts`. One that outlasts its piece repeats the last row, masked out."""

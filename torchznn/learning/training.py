@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,10 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from torchznn.core.errors import InputError, SolverError
-from torchznn.learning import evidence
+from torchznn.learning import evidence, scoring
 from torchznn.learning.calibration import balanced, calibrate, require_information
 from torchznn.learning.discrete import OneShot
-from torchznn.learning.ensemble import merged
+from torchznn.learning.ensemble import merged, sound
 from torchznn.learning.integrator import NeuralIntegrator
 from torchznn.learning.objectives import Direct, Indirect, Objective, Reduce, alone
 from torchznn.learning.optimizers import LeastSquares, assign
@@ -29,11 +28,9 @@ from torchznn.learning.records import Records
 #: `optimizer.step`, or Lightning's wrapper around it.
 Step = Callable[..., Any]
 
-_FREE_RUN_LENGTH, _FREE_RUN_ROWS = 4096, 2**16
-# A free run with this error, as a share of the outputs' deviation, says nothing, as on a chaotic plant.
-_LOST = 0.7
-_SHORT_RUN = 32
 _OVERLAP = 4
+# The linearisation is exact in the weights that the output is linear in, and damping them only slows the descent.
+_LINEAR_DAMPING = 0.01
 # Shorter windows only prepare for the longer ones, so they take fewer rows and never end a fit.
 _FIRST_TO_COUNT = 16
 _JUDGE_EVERY = 10
@@ -116,10 +113,8 @@ class Training:
     @property
     def progress(self) -> float:
         """The share of the longest possible fit that is behind."""
-        state = self.state
-        return (
-            state.member + (state.stage + len(state.losses) / self.epochs) / len(self.lengths)
-        ) / self.options.members
+        stages = self.state.stage + len(self.state.losses) / self.epochs
+        return (self.state.member + stages / len(self.lengths)) / self.options.members
 
     def _window_lengths(self) -> list[int]:
         model, options = self.model, self.options
@@ -129,7 +124,7 @@ class Training:
         if options.windows is not None:
             return [min(length, typical) for length in options.windows]
         # A window needs others beside it: half of a single record, or all of one among many.
-        longest = min(typical, int(self.records.usable(model.history).sum()) // 2, _FREE_RUN_LENGTH)
+        longest = min(typical, int(self.records.usable(model.history).sum()) // 2, scoring.LONGEST_RUN)
         powers = [4**i for i in range(7) if 1.5 * 4**i <= longest]
         return [*powers, longest]
 
@@ -160,7 +155,8 @@ class Training:
         if self.options.windows is None and length < min(_FIRST_TO_COUNT, self.lengths[-1]):
             wanted //= 3
         rows = max(min(wanted, _OVERLAP * self._usable), 4 * length)
-        return self.records.starts(self.model.history, length, rows, self._generator(1, self.state.stage))
+        draw = self.records.starts_with_peaks if 1.5 * rows < self._usable else self.records.starts
+        return draw(self.model.history, length, rows, self._generator(1, self.state.stage))
 
     def _begin_stage(self, optimizer: torch.optim.Optimizer) -> None:
         state, network = self.state, self.model.network
@@ -168,8 +164,8 @@ class Training:
             assign(self.weights, self.first)
             if self.sample is not None:
                 network.reset(self._generator(0), self.sample)
-            state.earlier = math.inf
-            state.precision = evidence.first_precision(self.weights, self._groups(), self._usable * self.model.outputs)
+            state.earlier, samples = math.inf, self._usable * self.model.outputs
+            state.precision = evidence.first_precision(network.hidden_weights(), self._groups(), samples)
         optimizer.state.clear()
         optimizer.param_groups[0].update(optimizer.defaults)
         state.weight = None
@@ -225,9 +221,9 @@ class Training:
         def evaluate() -> float:
             return objective.loss() + float(penalty @ parameters_to_vector(self.weights).square())
 
-        model = LeastSquares(
-            loss + float(penalty @ weights.square()), curvature, gradient + penalty * weights, evaluate
-        )
+        metric = self.model.network.hidden_weights().double().clamp_min(_LINEAR_DAMPING)
+        loss += float(penalty @ weights.square())
+        model = LeastSquares(loss, curvature, gradient + penalty * weights, evaluate, metric)
         step(closure=lambda: model)
         return objective.loss()
 
@@ -235,30 +231,19 @@ class Training:
         state, starts = self.state, self._starts()
         order = torch.randperm(len(starts), generator=self._generator(2, state.stage, len(state.losses)), device="cpu")
         if self.options.optimizer == "adam":
-            share = len(state.losses) / self.epochs
-            optimizer.param_groups[0]["lr"] = (
-                optimizer.defaults["lr"] / objective.length * (1 + math.cos(math.pi * share)) / 2
-            )
+            decay = (1 + math.cos(math.pi * len(state.losses) / self.epochs)) / 2
+            # A weight acts at every step of a window, so a longer one needs shorter strides.
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * decay / objective.length
         for chosen in order.split(max(self.options.batch_size // objective.length, 4)):
             part = self._on(starts[chosen])
             if not part.rows:
                 continue
             if self.options.optimizer == "adam":
-                step(closure=functools.partial(self._backward, part))
+                step(closure=part.backward)
             else:
                 model = LeastSquares(*part.normal()[:3], part.loss)
                 step(closure=lambda model=model: model)
         return objective.loss()
-
-    def _backward(self, objective: Objective) -> None:
-        total = torch.zeros_like(self.first, device=objective.weight.device)
-        for batch in objective.batches():
-            with torch.enable_grad():
-                loss = (objective.errors(batch) * objective.weight).square().sum() / (objective.rows * objective.width)
-                total += parameters_to_vector(torch.autograd.grad(loss, self.weights, materialize_grads=True))
-        parts = self.reduce(total).nan_to_num(0, 0, 0).split([weight.numel() for weight in self.weights])
-        for weight, part in zip(self.weights, parts, strict=True):
-            weight.grad = part.view_as(weight)
 
     def _converged(self) -> bool:
         losses = self.state.losses
@@ -267,17 +252,8 @@ class Training:
         recent = losses[-_LOOK_BACK:]
         return max(recent) - min(recent) <= self.options.tolerance * losses[-1]
 
-    def _free_run(self, model: NeuralIntegrator, records: Records, longest: int = _FREE_RUN_LENGTH) -> float:
-        length = min(records.typical_length(model.history), longest)
-        rows = min(int(records.usable(model.history).sum()), _FREE_RUN_ROWS)
-        batch = records.batch(model, records.starts(model.history, length, rows), length)
-        errors = torch.where(batch.mask > 0, model.rollout(batch.past, batch.u) - batch.y, 0.0) / self.spread
-        return float((errors.square().mean(2).sum() / batch.mask.sum()).sqrt().nan_to_num(math.inf, math.inf))
-
     def _score(self, model: NeuralIntegrator) -> float:
-        records = self.validation or self.records
-        error = self._free_run(model, records)
-        return error if error < _LOST else _LOST + self._free_run(model, records, _SHORT_RUN)
+        return scoring.score(model, self.validation or self.records, self.spread)
 
     def _judge(self) -> float:
         state, score = self.state, self._score(self.model)
@@ -291,7 +267,9 @@ class Training:
         state = self.state
         done = state.stage + 1 == len(self.lengths) or not math.isfinite(error)
         if self.options.windows is None and not done and self.lengths[state.stage] >= _FIRST_TO_COUNT:
-            own = state.scores[-1] if self.validation is None else self._free_run(self.model, self.records)
+            own = (
+                state.scores[-1] if self.validation is None else scoring.free_run(self.model, self.records, self.spread)
+            )
             # Longer windows have nothing more to show, or have twice made things worse.
             settled = own < 1.25 * error and state.best_scores[-1] > 0.9 * state.earlier
             done = settled or state.stage >= max(state.best_stage, 2) + 2
@@ -302,19 +280,15 @@ class Training:
     @torch.no_grad()
     def result(self) -> NeuralIntegrator:
         """The mean of the sound members so far, in the precision that the model came in."""
-        state = self.state
-        members: Sequence[Tensor] = [parameters_to_vector(self.weights)]
+        state, members = self.state, [parameters_to_vector(self.weights)]
         if state.best:
-            complete = list(zip(state.best_scores, state.best, strict=True))[: max(state.member, 1)]
-            bound = 2 * statistics.median_low(score for score, _ in complete)
-            if self.finished and not math.isfinite(bound):
-                raise SolverError(
-                    "The fit diverged: its free run overflows after every stage. Check the data for outliers, or try "
-                    "more lags, output limits, or the default optimiser."
-                )
-            members = [weights for score, weights in complete if score <= bound]
-            if len(members) > 1 and self._score(merged(self.model, members)) > bound:
-                members = [min(complete, key=lambda member: member[0])[1]]
+            complete = max(state.member, 1)
+            members = sound(self.model, state.best[:complete], state.best_scores[:complete], self._score)
+        if self.finished and not math.isfinite(min(state.best_scores)):
+            raise SolverError(
+                "The fit diverged: its free run overflows after every stage. Check the data for outliers, or try "
+                "more lags, output limits, or the default optimiser."
+            )
         model = merged(self.model, members).to(self.dtype).requires_grad_(False)
         model.report = Report(self.records.output_names, self.records.input_names, {}, {}, [])
         return model
