@@ -30,10 +30,11 @@ CASES = {
 def test_no_stray_devices(case):
     t = grid(0.2, 3)
     model, method = CASES[case]()
-    expected = tz.solve(model, None, t, method=method, rtol=1e-5, atol=1e-7)
+    options = {"method": method, "rtol": 1e-5, "atol": 1e-7, "step_size": 0.02 if method == "rk4" else None}
+    expected = tz.solve(model, None, t, **options)
     with torch.device("meta"):
         model, method = CASES[case]()
-        sol = tz.solve(model, None, t, method=method, rtol=1e-5, atol=1e-7)
+        sol = tz.solve(model, None, t, **options)
     assert torch.equal(sol.y, expected.y)
 
 

@@ -47,4 +47,6 @@ def draw_norm(axes: "Axes", t: Tensor, norm: Tensor, label: str | None = None, *
     if curves.shape[1] > 1:
         axes.fill_between(to_numpy(t), curves.min(1), curves.max(1), color=line.get_color(), alpha=0.2)
     # Minor ticks on many decades take most of the drawing time.
-    axes.minorticks_off()
+    low, high = axes.dataLim.intervaly
+    axes.minorticks_off() if high > 100 * low else axes.minorticks_on()
+    axes.tick_params(axis="x", which="minor", bottom=False)

@@ -51,7 +51,7 @@ def compare_networks(config: DictConfig, run: Run) -> Metrics:
                 sol = simulate(config, run, model, setup.start)
                 target = limit(problem, sol.t, sol.y[0])
                 gap = distance(sol, problem.solution(sol.t) if isinstance(model, DZNN) else target)
-                style = {"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)]}
+                style: dict[str, Any] = {"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)]}
                 draw_norm(errors, sol.t, sol.errors["E"], name.upper(), **style)
                 draw_norm(gaps, sol.t, gap, **style)
                 draw_entries(states, sol.t, sol.y.flatten(1)[:, :4], **style)

@@ -64,7 +64,7 @@ class _Implicit(Stage):
     def error(self, c: Coefficients, states: States) -> Tensor:
         return self.problem.mismatch(c, states["Y"])
 
-    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
         if "t" in self.problem.visible:
             return self.problem.linearize(_each_member(c.t, y), y)[:2]
         errors, jacobians, _ = zip(

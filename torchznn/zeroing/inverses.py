@@ -73,7 +73,7 @@ class ZeroingInverse(Inverting):
         rows, columns = self.mirror(c[self.of]).shape[-2:]
         return rows >= columns and c.factor(self.of).full
 
-    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         pinv = self.mirror(c.pinv(self.of))
         return self.mirror(pinv if error is None else pinv + self.sign * pinv @ (pinv.mH @ self.mirror(error)))
 

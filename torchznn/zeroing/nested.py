@@ -33,7 +33,7 @@ class Direct(Stage):
     def invertible(self, c: Coefficients, states: States) -> bool:
         return True
 
-    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         product = sandwich(states["X"], c["B"], states.get("Z"))
         return product if error is None else product + error
 
@@ -61,7 +61,7 @@ class Preconditioned(Weighted):
         push = drive(sandwich(X, residual, Z)) - _product_rate(residual, drift, states, rates)
         return sandwich(Factor(X @ A, frame[8]).pinv, push, None if Z is None else Factor(C @ Z, frame[9]).pinv)
 
-    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         X, Z = states["X"], states.get("Z")
         target = sandwich(X, c["B"], Z)
         left = c.factor("XA", X @ c["A"], c.factor("A").rank).pinv

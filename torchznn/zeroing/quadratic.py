@@ -46,7 +46,7 @@ class _Complementarity(Stage):
         u = blocks([[torch.ones_like(free)], [-spare(slack, multiplier)]])
         return error, u, blocks([[torch.zeros_like(free)], [spare(multiplier, slack)]])
 
-    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
         error, u, v = self.linearize(c["A"], c["B"], y)
         return error, u * c["A"] + torch.diag_embed(v[..., 0])
 

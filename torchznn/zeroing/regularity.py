@@ -63,7 +63,7 @@ def _bent(t: np.ndarray, values: np.ndarray) -> np.ndarray:
     # At the ends one neighbour is missing, and the rise itself stands in for it.
     ends = 2 * np.abs(rises[[0, -1]]) / widths[[0, -1]]
     turns = np.concatenate([ends[:1], turns, ends[1:]])
-    return (np.maximum(turns[:-1], turns[1:]) * widths > _BEND).any(1)
+    return np.asarray((np.maximum(turns[:-1], turns[1:]) * widths > _BEND).any(1))
 
 
 def first_rank_change(

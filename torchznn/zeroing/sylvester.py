@@ -111,7 +111,7 @@ class _SylvesterStage(Stage):
     def invertible(self, c: Coefficients, states: States) -> bool:
         return True
 
-    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         return _solve(c["A"], c["B"], self._spectra(c).parts, c["C"] if error is None else c["C"] + error)
 
 

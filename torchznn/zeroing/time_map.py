@@ -100,7 +100,8 @@ class TimeMap:
         self._origin = self.start.abs().clamp(min=math.exp(self.branches[0].bottom + _DEPTH / 2)).log()
         self._negative = self.start < 0
         if self.valid:
-            self._times = torch.where(self._negative, *(b.time(self._origin) for b in self.branches[::-1]))
+            above, below = (branch.time(self._origin) for branch in self.branches)
+            self._times = torch.where(self._negative, below, above)
 
     def __call__(self, elapsed: Tensor) -> Tensor:
         """The errors after times τ that broadcast with the starts."""

@@ -4,6 +4,7 @@ R mirrors L: it is the adjoint of the L that Cᵀ would get. With P = LA and Q =
 Y' = P†(law − L'(AYC − B)R − L(A'YC + AYC' − B')R − L(AYC − B)R')Q†.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -141,7 +142,7 @@ class Weighted(Stage):
             return False
         return c.factor("A").full and (C is None or c.factor("C").full)
 
-    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         target = c["B"]
         if error is not None:
             left, right = self._sides(c, "unweight")
@@ -161,15 +162,15 @@ class Normal(Weighted):
         super().__init__(shape, Transposed())
         self.is_residual = is_residual
 
-    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:  # type: ignore[override]
-        left, right = c.factor("A"), c.factor("C") if "C" in c.values else None
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
+        factors = [c.factor(name) for name in "AC" if name in c.values]
+        inverses = [factor.gram_inverse for factor in factors]
         # The normal equations take fewer products, but multiply the two sides' squared condition numbers.
-        if left.gram_inverse is None or (
-            right and not (right.wide and right.gram_inverse is not None and left.condition * right.condition < 1e5)
-        ):
+        formed = all(x is not None for x in inverses) and all(factor.wide for factor in factors[1:])
+        if not formed or math.prod(factor.condition for factor in factors) > 1e5:
             return super().recover(c, states, error)
         target = sandwich(c["A"].mH, c["B"], adjoint(c["C"]))
-        return sandwich(left.gram_inverse, target if error is None else target + error, right and right.gram_inverse)
+        return sandwich(inverses[0], target if error is None else target + error, (*inverses, None)[1])
 
 
 class Plain(Weighted):
