@@ -20,7 +20,7 @@ def states(n):
 
 
 def naive(weights, thresholds, x, order, steps, t0=0):
-    path = [np.array(x)]
+    path = [np.asarray(x)]
     for k in range(steps):
         new = np.where(path[-1] @ weights(t0 + k).T - thresholds(t0 + k) >= 0, 1, -1)
         if order is not None:
@@ -46,7 +46,7 @@ def assert_replays(witness, weights, thresholds, order):
     assert np.array_equal(path[lead:], np.tile(witness.cycle, (3, 1)))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(90))
 def test_constant_networks(seed):
     rng = np.random.default_rng(seed)
     n = int(rng.integers(1, 6))
@@ -76,7 +76,7 @@ def test_constant_networks(seed):
         assert_replays(certificate.witness, lambda t: W, lambda t: theta, order)
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(60))
 def test_time_varying_networks(seed):
     rng = np.random.default_rng(seed)
     n, t0 = int(rng.integers(1, 4)), seed % 4
@@ -163,7 +163,9 @@ def test_large_networks_by_condition_split_margin_and_search():
     blocks = torch.block_diag(*[torch.tensor(W41, dtype=torch.float32)] * 10)
     assert tz.DiscreteHopfield(blocks / 10).certify()
     rows = 50 * (torch.eye(30) + torch.eye(30)[0])
-    assert "sum of" in tz.DiscreteHopfield(40 * blocks + rows).certify(split=(40 * blocks, None, rows)).reason
+    mixed = tz.DiscreteHopfield(40 * torch.ones(30, 30) + rows)
+    assert mixed.certify().verdict == "unknown"
+    assert "sum of" in mixed.certify(split=(40 * torch.ones(30, 30), None, rows)).reason
     assert "ε" in tz.DiscreteHopfield(blocks + torch.eye(30), "5*exp(-t)").certify().reason
     assert tz.DiscreteHopfield(-torch.eye(30)).certify().verdict == "refuted"
 

@@ -58,12 +58,12 @@ def _condition(matrix: Tensor, parallel: bool, parts: tuple[Tensor, Tensor] | No
     """The sufficient condition that a constant matrix meets. `parts` are U and O on its scale."""
     if not parallel and weakly_nonnegative(matrix):
         return "weakly nonnegative definite"
+    if parallel and strongly_nonnegative(matrix, MAX_MOVING):
+        return "strongly nonnegative definite"
     # The parallel conditions hold for any set of neurons that flip together, and so for a single one.
     for dim, name in ((1, "row"), (0, "column")):
         if dominant(matrix, dim, 1.0):
             return f"{name} dominant with factor 1"
-    if parallel and strongly_nonnegative(matrix, MAX_MOVING):
-        return "strongly nonnegative definite"
     if parts is not None:
         # U and O get the least diagonals that make them dominant; whatever is left helps W.
         columns, rows = (part.clone().fill_diagonal_(0) for part in parts)

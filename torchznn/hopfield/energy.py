@@ -28,7 +28,7 @@ def energy_along(weights: Signal, thresholds: Signal, t0: int, start: Tensor, st
         if not (weights.constant and thresholds.constant):
             for state in stretch.unfold(before):
                 t += 1
-                rows.append(energy(*at(t), state)[None])
+                rows.append(energy(*at(t), state.double())[None])
         elif stretch.neurons is None:
             rows.append(energy(W, theta, after.T)[None])
         else:

@@ -52,7 +52,9 @@ class Timeline:
     def frozen(self, t: int) -> "Timeline":
         """The constant network of time t."""
         weights, thresholds = self.weights.at(t), self.thresholds.at(t)
-        return Timeline(*(schedule(Constant(part.value), part.eps) for part in (weights, thresholds)), None)
+        return Timeline(
+            schedule(Constant(weights.value), weights.eps), schedule(Constant(thresholds.value), thresholds.eps), None
+        )
 
     def outlook(self, t: int) -> Outlook | None:
         """What holds from time t on, or from the first time of which anything is known; None if there is none."""
