@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ import torchznn as tz
 from benchmarks.common import report, setup, timed
 from torchznn.control.predictive import Plan
 from torchznn.experiments.control_orbit import optimal_transfer
+from torchznn.learning.integrator import RangeWarning
 from torchznn.learning.plants import OrbitTransfer
 
 #: CasADi's tolerance on optimality.
@@ -236,6 +238,8 @@ def on_a_batch(size: int = 256, horizon: int = 20) -> None:
 
 def main() -> None:
     setup(__doc__)
+    # Without bounds, a displaced start sends the angle a little below 0, for all solvers alike.
+    warnings.simplefilter("ignore", RangeWarning)
     beside_casadi()
     over_the_horizon()
     on_a_batch()

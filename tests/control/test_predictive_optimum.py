@@ -210,14 +210,14 @@ def test_the_cost_never_rises_and_an_unfinished_plan_says_so(curvature):
     assert costs == sorted(costs, reverse=True) and costs[-1] < costs[0]
 
 
-@pytest.mark.parametrize("horizon", [6, 40])
+@pytest.mark.parametrize(("horizon", "wide"), [(12, 60), (40, 2)])
 @pytest.mark.parametrize("name", ["etuni", "lagged", "deep"])
-def test_each_member_of_a_batch_gets_its_own_plan(name, horizon):
-    model, y0, reference = MODELS[name](), 0.3 * randn(2, 3, 2), 0.3 * randn(horizon, 3, 2)
+def test_each_member_of_a_batch_gets_its_own_plan(name, horizon, wide):
+    model, y0, reference = MODELS[name](), 0.3 * randn(wide, 3, 2), 0.3 * randn(horizon, 3, 2)
     options = {"bounds": (-1, 1), "rate_bounds": (-0.3, 0.3), "move_weight": 1.0, "tolerance": 1e-9}
     together = tz.PredictiveController(model, horizon, **options).step(y0, reference)
-    assert together.u.shape == (horizon, 2, 3, 2) and together.converged.all()
-    for i, j in ((0, 0), (1, 2)):
+    assert together.u.shape == (horizon, wide, 3, 2) and together.converged.all()
+    for i, j in ((0, 0), (-1, 2)):
         alone = tz.PredictiveController(model, horizon, **options).step(y0[i, j], reference[:, j])
         torch.testing.assert_close(together.u[:, i, j], alone.u, rtol=0, atol=1e-3)
         torch.testing.assert_close(together.cost[i, j], alone.cost)

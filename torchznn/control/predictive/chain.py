@@ -23,9 +23,8 @@ class Chain:
         self.shape = size, self.past + horizon, stage
         self.rows = np.zeros((size, self.shape[1] * stage, band))
         first = (self.past * stage + dynamics.nu) * band + ny - 1
-        np.negative(
-            jacobians, strided(self.rows, first, jacobians.shape, (self.rows[0].size, stage * band, band - 1, 1))
-        )
+        steps = self.rows.size // size, stage * band, band - 1, 1
+        np.negative(jacobians, strided(self.rows, first, jacobians.shape, steps))
 
     def forward(self, sources: ndarray) -> ndarray:
         """The change of the path (B, P + H, nu + ny) under changes of the inputs and pushes on the outputs."""
@@ -41,7 +40,7 @@ class Chain:
 
         band = self.rows.shape[-1]
         result = solve(self.rows, right)
-        if len(right) > 1 and not math.isfinite(result.sum()):
+        if len(right) > 1 and not math.isfinite(result.dot(result)):
             # Zero times NaN would carry one member's overflow to its neighbours.
             result = np.stack([solve(*member) for member in zip(self.rows, right, strict=True)])
         return result.reshape(self.shape)

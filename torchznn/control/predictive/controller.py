@@ -230,22 +230,25 @@ class PredictiveController(nn.Module):
         path, cost, status, trials = Optimizer(session.stages, *arguments).run(path, limit, warm)
         worst = int(status.max()) if np.count_nonzero(status) else 0
         session.plan = stages = path[:, d.past :]
-        session.watch.check(stages[:, 0])
+        outputs = d.clamp(stages[..., d.nu :])
+        session.watch.check(
+            stages[:, 0] if d.limits is None else np.concatenate([stages[:, 0, : d.nu], outputs[:, 0]], 1)
+        )
         if worst == Status.OVERFLOW:
             session.plan = np.where(np.isfinite(stages), stages, history[:, -1:])
         dtype, device = (
             (like.dtype, like.device) if isinstance(like, Tensor) and like.is_floating_point() else (d.dtype, d.device)
         )
-        u, y = (
-            torch.from_numpy(x.swapaxes(0, 1).reshape(horizon, *d.batch, -1).copy()).to(device, dtype)
-            for x in (stages[..., : d.nu], d.clamp(stages[..., d.nu :]))
-        )
-        costs = torch.from_numpy(cost.reshape(d.batch)).to(device, dtype)
+        u, y = (x.swapaxes(0, 1).reshape(horizon, *d.batch, -1).copy() for x in (stages[..., : d.nu], outputs))
+        results = [torch.from_numpy(x) for x in (u, y, cost.reshape(d.batch))]
+        if dtype is not torch.float64 or device.type != "cpu":
+            results = [x.to(device, dtype) for x in results]
+        inputs, predicted, costs = results
         verdict = _VERDICTS[worst]
         if not d.batch:
-            return Plan(u, y, costs, not status[0], int(trials[0]), verdict)
+            return Plan(inputs, predicted, costs, not status[0], int(trials[0]), verdict)
         converged, iterations = (torch.from_numpy(x.reshape(d.batch)).to(device) for x in (status == 0, trials))
-        return Plan(u, y, costs, converged, iterations, verdict)
+        return Plan(inputs, predicted, costs, converged, iterations, verdict)
 
     def sensitivities(self, y: Any, u: Any) -> Tensor:
         """∂y[i]/∂u[j], (n, ny, n, nu), along the model's response to n inputs.

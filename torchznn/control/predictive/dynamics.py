@@ -8,7 +8,6 @@ own input. At a controller's sizes the calls are most of the cost, and NumPy's c
 import contextlib
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,17 +34,12 @@ def to_array(value: Tensor) -> ndarray:
     return to_numpy(value if value.dtype is torch.float64 else value.double())
 
 
-def in_pieces(work: Callable[[ndarray], tuple[ndarray, ...]], batch: ndarray, scratch: int) -> tuple[ndarray, ...]:
-    """`work` on a batch, a few members at a time, where each needs `scratch` values on the way."""
-    size = max(_PIECE // max(scratch, 1), 1)
-    if len(batch) <= 2 * size:
-        return work(batch)
-    first = work(batch[:size])
-    results = tuple(np.empty((len(batch), *x.shape[1:])) for x in first)
-    for start in range(0, len(batch), size):
-        for result, piece in zip(results, work(batch[start : start + size]) if start else first, strict=True):
-            result[start : start + size] = piece
-    return results
+def pieces(scratch: int, *arrays: ndarray) -> list[tuple[ndarray, ...]]:
+    """The arrays, cut into a few rows at a time, for work that needs `scratch` values for each row."""
+    size, rows = max(_PIECE // max(scratch, 1), 1), len(arrays[0])
+    if rows <= 2 * size:
+        return [arrays]
+    return [tuple(x[start : start + size] for x in arrays) for start in range(0, rows, size)]
 
 
 def output_units(model: Stepper) -> ndarray:
@@ -195,33 +189,34 @@ class FoldedDynamics(Dynamics):
         self._bends = 16 * np.einsum("ih,hj,hk->hijk", V, by_input, by_input).reshape(neurons, self.ny * self.nu**2)
         self.eps = float(np.finfo(np.float64).eps)
 
-    def _layers(self, windows: ndarray) -> tuple[ndarray, ndarray]:
-        x = windows.reshape(-1, self.width)
+    def _layers(self, x: ndarray, values: ndarray) -> ndarray:
         hidden = x.dot(self._W)
         hidden += self._b
         if hidden.size < _LARGE:
             expit(hidden, hidden)
         else:
             torch.from_numpy(hidden).sigmoid_()
-        return hidden, (hidden.dot(self._V) + x.dot(self._A) + self._c).reshape(len(windows), -1, self.ny)
+        np.add(hidden.dot(self._V), x.dot(self._A) + self._c, values)
+        return hidden
 
     def _advance(self, windows: ndarray, members: ndarray) -> ndarray:
-        return self._layers(windows)[1]
+        values = np.empty((*windows.shape[:2], self.ny))
+        self._layers(windows.reshape(-1, self.width), values.reshape(-1, self.ny))
+        return values
 
     def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ...]:
-        return in_pieces(functools.partial(self._derivatives, curved), windows, windows.shape[1] * len(self._b))
-
-    def _derivatives(self, curved: bool, windows: ndarray) -> tuple[ndarray, ...]:
-        hidden, values = self._layers(windows)
-        slope = 1 - hidden
-        slope *= hidden
-        jacobians = slope.dot(self._slopes)
-        jacobians += self._linear
-        bends = jacobians[:, :0]
-        if curved:
-            slope *= np.subtract(0.5, hidden, hidden)
-            bends = slope.dot(self._bends)
-        return values, jacobians.reshape(*values.shape, -1), bends.reshape(*values.shape, -1)
+        flat, shape = windows.reshape(-1, self.width), (*windows.shape[:2], self.ny)
+        results = [np.empty((len(flat), self.ny * size)) for size in (1, self.width, curved * self.nu**2)]
+        for x, values, jacobians, bends in pieces(len(self._b), flat, *results):
+            hidden = self._layers(x, values)
+            slope = 1 - hidden
+            slope *= hidden
+            slope.dot(self._slopes, jacobians)
+            jacobians += self._linear
+            if curved:
+                slope *= np.subtract(0.5, hidden, hidden)
+                slope.dot(self._bends, bends)
+        return results[0].reshape(shape), results[1].reshape(*shape, -1), results[2].reshape(*shape, -1)
 
 
 def dynamics_of(

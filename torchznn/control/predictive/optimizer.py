@@ -122,7 +122,7 @@ class Optimizer:
                     change, promise = change[going], promise[going]
             point, promise = part._try(point, step, change, promise, rough=warm and not trial)
             going = ~(promise <= part._negligible(point))
-            if not part._retire(going, point, promise, trial + 1, finished):
+            if not part._retire(going, point, None, trial + 1, finished):
                 break
             if count_nonzero(going) < len(going):
                 part, point = part.take(going), point.take(going)
@@ -134,17 +134,22 @@ class Optimizer:
     def _negligible(self, point: Point) -> ndarray:
         return self.tolerance * self.trust * point.cost + self.noise * self.noise
 
-    def _retire(self, going: ndarray, point: Point, promise: ndarray, trials: int, finished: list) -> int:
-        """Note the results of the members that are not `going` on, and count those that are."""
-        size, left = len(going), count_nonzero(going)
+    def _retire(self, going: ndarray, point: Point, promise: ndarray | None, trials: int, finished: list) -> int:
+        """Note the results of the members that are not `going` on, and count those that are.
+
+        Without a `promise`, the others are known to have converged.
+        """
+        size, left = len(going), int(count_nonzero(going))
         if left < size:
-            status, negligible = np.zeros(size, int), self._negligible(point)
-            if count_nonzero(odd := ~(np.abs(promise) <= negligible) | self.blocked):
-                status[odd] = Status.STALLED
-                status[promise > negligible], status[np.isinf(point.cost)] = Status.ITERATION_LIMIT, Status.OVERFLOW
+            status = self.blocked * Status.STALLED.value
+            if promise is not None:
+                negligible = self._negligible(point)
+                status[~(promise >= -self.tolerance * point.cost - negligible)] = Status.STALLED.value
+                status[promise > negligible] = Status.ITERATION_LIMIT.value
+                status[np.isinf(point.cost)] = Status.OVERFLOW.value
             results = self.members, point.path, point.cost, status, np.array([trials] * size)
             finished.append(tuple(x[~going] for x in results) if left else results)
-        return int(left)
+        return left
 
     def _start(self, guess: ndarray, accuracy: float) -> Point:
         point = self._settle(guess.copy(), accuracy)
@@ -173,7 +178,7 @@ class Optimizer:
             further = np.full(size, np.nan)
         # A step that gains more than it promised shows that the cost is flatter than thought, and its minimum
         # further. Damping makes promises smaller too.
-        self.trust = np.fmin(np.fmax(2 - ratio, _LEAST_TRUST) ** 2, 1.0)
+        self.trust = np.square(np.fmin(np.fmax(2 - ratio, _LEAST_TRUST), 1.0))
         if count_nonzero(self.damping):
             self.trust = np.where(self.damping, _LEAST_TRUST**2, self.trust)
             self.damping, self.blocked = adapt(self.damping, ratio), self.blocked & ~(ratio > 0.75)

@@ -10,15 +10,18 @@ import functools
 from typing import Self
 
 import numpy as np
+import torch
 from numpy import ndarray
 from scipy.linalg.lapack import dgbsv, dposv
 
 from torchznn.control.predictive.chain import sensitivities, strided
-from torchznn.control.predictive.dynamics import in_pieces
+from torchznn.control.predictive.dynamics import pieces
 from torchznn.control.predictive.stages import Bounds, Stages, dot
 
 #: Up to this many unknown inputs, the dense form is the faster.
 DENSE_LIMIT = 32
+# Up to this many members, a loop over LAPACK's calls is faster than torch's batched ones.
+_LOOP_LIMIT = 24
 
 
 class Step:
@@ -56,16 +59,13 @@ class DenseStep(Step):
     @classmethod
     def condensed(cls, stages: Stages, jacobians: ndarray, bend: ndarray, gradient: ndarray) -> tuple[Self, ndarray]:
         """The step for a gradient by all terms and a `bend` (B, H, nu, nu) on the inputs, and ∂Y/∂U."""
-
-        def condense(jacobians: ndarray) -> tuple[ndarray, ndarray]:
-            outputs = np.ascontiguousarray(sensitivities(d, jacobians)[:, d.past :, d.nu :])
-            slopes = outputs.reshape(len(outputs), -1, columns)
-            hessian = slopes.swapaxes(1, 2) @ (stages.output_weights @ outputs).reshape(slopes.shape)
-            hessian += dense.moves
-            return slopes, hessian
-
-        d, dense, columns = stages.dynamics, stages.dense, stages.horizon * stages.dynamics.nu
-        slopes, hessian = in_pieces(condense, jacobians, columns**2)
+        d, dense, size, columns = stages.dynamics, stages.dense, len(bend), stages.horizon * stages.dynamics.nu
+        outputs, hessian = np.empty((*jacobians.shape[:3], columns)), np.empty((size, columns, columns))
+        slopes = outputs.reshape(size, -1, columns)
+        for own, by_stage, flat, square in pieces(columns**2, jacobians, outputs, slopes, hessian):
+            by_stage[...] = sensitivities(d, own)[:, d.past :, d.nu :]
+            np.matmul(flat.swapaxes(1, 2), (stages.output_weights @ by_stage).reshape(flat.shape), square)
+            square += dense.moves
         strided(hessian, 0, bend.shape, (columns**2, d.nu * (columns + 1), columns, 1))[...] += bend
         through_outputs = times(slopes.swapaxes(1, 2), gradient.take(dense.outputs, 1))
         return cls(stages, hessian, gradient.take(dense.own, 1) + through_outputs.dot(dense.inputs.T)), slopes
@@ -97,6 +97,11 @@ def times(matrices: ndarray, vectors: ndarray) -> ndarray:
 
 
 def _solve_positive(matrices: ndarray, vectors: ndarray) -> ndarray:
+    if len(vectors) > _LOOP_LIMIT:
+        factors, failures = torch.linalg.cholesky_ex(torch.from_numpy(matrices).mT)
+        if not failures.any():
+            half = torch.linalg.solve_triangular(factors, torch.from_numpy(vectors)[..., None], upper=False)
+            return torch.linalg.solve_triangular(factors.mT, half, upper=True)[..., 0].numpy()
     results = vectors.copy()
     for i, matrix in enumerate(matrices.swapaxes(1, 2)):
         if dposv(matrix, results[i], 1, 0, 1)[2]:
