@@ -6,7 +6,7 @@ defaults:
   - override /trainer: null
 
 task: learning.predict
-objective: null
+objective: null  # for a sweep over checkpoints, prediction_rmse
 fit: null
 checkpoint: ???  # model.pt or last.ckpt; the columns are those that it was trained on, unless you name others
 y0: null  # for a file with inputs only: the outputs at rest, before its first row

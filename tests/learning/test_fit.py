@@ -80,6 +80,17 @@ def test_a_chaotic_plant_gives_a_good_step_and_a_warning():
     assert "no better than its mean" in str(model.report)
 
 
+def test_a_model_from_a_smooth_input_answers_a_step():
+    def record(u):
+        return tz.Recording(lfilter([0, 0.01, 0.01], [1, -1.7, 0.72], u), u, 1.0)
+
+    k = np.arange(600)
+    data = record(sum(np.sin(k * w + 50 * w) for w in (0.013, 0.03, 0.055, 0.08)))
+    data.y += 0.01 * torch.randn_like(data.y)
+    model = fit(data, members=1, rows=1200, delay=0)
+    assert model.input_lags == 2 and model.predict(record(1.0 * (k[:100] > 20))).rmse < 0.05
+
+
 def test_saturation_is_told_from_rest_and_from_settling():
     def limits(y):
         return structure.limits(Records.of(tz.Recording(y, dt=1.0))).flatten().tolist()

@@ -53,6 +53,14 @@ def test_windows_never_bridge_a_gap():
     assert set(following.flatten().tolist()) == {*range(2, 20), *range(25, 30), *range(33, 60)}
 
 
+def test_a_draw_from_a_long_record_finds_its_peaks_and_not_its_glitches():
+    y = torch.randn(4000).double()
+    y[1000:1003], y[3000] = 8.0, 50.0
+    starts = Records.of(tz.Recording(y, dt=1.0)).starts_with_peaks(1, 1, 400, torch.Generator().manual_seed(0))
+    peaks = starts[300:, 0].tolist()
+    assert len(starts) == 400 and peaks[:2] in ([1001, 1002], [1002, 1001]) and 3000 not in peaks[:10]
+
+
 def test_levenberg_marquardt_finds_least_squares_and_never_climbs():
     A, b, w = torch.randn(30, 4).double(), torch.randn(30).double(), torch.zeros(4).double().requires_grad_()
     optimizer = LevenbergMarquardt([w], damping=10.0)

@@ -242,5 +242,6 @@ def _from_rest(model: NeuralIntegrator, data: dict[str, Any], y0: Any, run: Run)
     y = model.predict(padded)
     for note in y.notes:
         warnings.warn(note, stacklevel=2)
-    names = {"input_names": source.output_names, "output_names": model.report and model.report.output_names}
-    return Recording(torch.cat([rest, y.y[model.history :]]), source.y, source.dt, t=source.t, **names)
+    names = None if model.report is None else model.report.output_names
+    outputs = torch.cat([rest, y.y[model.history :]])
+    return Recording(outputs, source.y, source.dt, t=source.t, input_names=source.output_names, output_names=names)

@@ -15,7 +15,7 @@ from torchznn.core.tensors import as_tensor, positive
 from torchznn.experiments.cli import build
 from torchznn.experiments.learning import drawn, example_run, mean_derivative_mse, paper_form, train_model
 from torchznn.experiments.run import Metrics, Run
-from torchznn.learning import ABNN, ETUNI, NARMAX, PCNN, RKNN, Plant, RangeWarning, interpolate
+from torchznn.learning import ABNN, ETUNI, NARMAX, PCNN, RKNN, NeuralIntegrator, Plant, RangeWarning, interpolate
 from torchznn.learning.continuous import Instantaneous
 
 _METHODS = ("chord", "parabola", "hermite")
@@ -118,7 +118,8 @@ def integrators(config: DictConfig, run: Run) -> Metrics:
     ]
     figure, axes = panels(1, 2, sharey=True)
     metrics: Metrics = {}
-    for i, kind in enumerate((ETUNI, NARMAX, RKNN, ABNN, PCNN)):
+    kinds: list[type[NeuralIntegrator]] = [ETUNI, NARMAX, RKNN, ABNN, PCNN]
+    for i, kind in enumerate(kinds):
         begun = time.perf_counter()
         model = paper_form(functools.partial(kind, hidden=config.hidden), plant)
         model = train_model(config, run, model, records, name=kind.kind)
@@ -129,6 +130,7 @@ def integrators(config: DictConfig, run: Run) -> Metrics:
             with warnings.catch_warnings(action="ignore", category=RangeWarning):
                 prediction = variant.predict(example, start=4)
             metrics[f"{kind.kind}/{name}"] = _rms(prediction.rmse)
+            run.save(f"{kind.kind}{name.removeprefix('rmse')}", prediction)
             error = (prediction.y - prediction.measured).norm(dim=1)
             # With its linear term and its scaling, NARMAX trains to the E-TUNI, and would hide it.
             style = f"C{i}--" if kind is NARMAX else f"C{i}"

@@ -52,7 +52,7 @@ class Progress(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         self.show = self.stack.enter_context(self.run.progress(self.description))
 
-    def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *batch: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *batch: Any) -> None:
         self.show(module.progress)
 
     def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
@@ -63,6 +63,9 @@ class Progress(lightning.Callback):
 
 
 class _Curves(TensorBoardLogger):
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics({name: value for name, value in metrics.items() if name != "epoch"}, step)
+
     def save(self) -> None:
         """The run folder has config.yaml, and needs no hparams.yaml."""
 

@@ -115,8 +115,8 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
         raise InputError(
             f"model must be an ETUNI, NARMAX, RKNN, ABNN or PCNN, or one of these classes; got {model!r:.80}."
         )
-    known = {name for kind in (model, *model.__mro__[1:-3]) for name in inspect.signature(kind.__init__).parameters}
-    known -= {"self", "sizes", "structure", "outputs", "inputs"}
+    known = {name for kind in (model, NeuralIntegrator) for name in inspect.signature(kind).parameters}
+    known -= {"sizes", "structure", "outputs", "inputs"}
     if unknown := sorted(set(settings) - known):
         raise InputError(f"fit takes {', '.join([*_OPTIONS, *sorted(known)])}; got {', '.join(unknown)}.")
     Options(**options)

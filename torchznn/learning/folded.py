@@ -16,7 +16,7 @@ def run_folded(feedback: Tensor, readout: Tensor, drive: Tensor, past: Tensor, l
     rows = np.empty((lags + steps, outputs, batch), W.dtype)
     rows[:lags] = past.permute(1, 2, 0).numpy()
     flat, width = rows.reshape(-1, batch), lags * outputs
-    low, high = (None, None) if limits is None else limits[..., None].expand(-1, -1, batch).contiguous().numpy()
+    bounds = [] if limits is None else list(limits[..., None].expand(-1, -1, batch).contiguous().numpy())
     terms = drive.permute(1, 2, 0).contiguous().numpy()
     with np.errstate(all="ignore"):
         for start, z, neurons, y in zip(
@@ -25,6 +25,6 @@ def run_folded(feedback: Tensor, readout: Tensor, drive: Tensor, past: Tensor, l
             z += W.dot(flat[start : start + width])
             np.tanh(neurons, neurons)
             V.dot(z, y)
-            if low is not None:
-                np.minimum(np.maximum(y, low, out=y), high, out=y)
+            if bounds:
+                np.minimum(np.maximum(y, bounds[0], out=y), bounds[1], out=y)
     return torch.from_numpy(rows[lags:]).permute(2, 0, 1)

@@ -229,7 +229,8 @@ class NeuralIntegrator(Stepper):
     @torch.no_grad()
     def linearize(self, y: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         batch = y.shape[:-2]
-        value, jacobian, _ = self.jacobians(*(x.reshape(batch.numel(), *x.shape[-2:]) for x in (y, u)), False)
+        y, u = (x.reshape(batch.numel(), *x.shape[-2:]) for x in (y, u))
+        value, jacobian, _ = self.jacobians(y, u, False)
         return value.reshape(*batch, -1), jacobian.reshape(*batch, *jacobian.shape[1:])
 
     def rollout(self, past: Tensor, u: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class IntegratorModule(lightning.LightningModule):
             self.on_load_checkpoint(content := storage.read_checkpoint(resume))
             self.load_state_dict(content["state_dict"])
         if not self.course.finished:
-            trainer.fit(self, ckpt_path=resume and str(resume), weights_only=True)
+            trainer.fit(self, ckpt_path=None if resume is None else str(resume), weights_only=True)
         self.to(device).on_fit_start()
 
     def _identity(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class IntegratorModule(lightning.LightningModule):
         arrays = [x.contiguous().numpy(force=True) for data in sets for x in (data.y, data.u, data.lengths)]
         options = {name: value for name, value in vars(course.options).items() if name != "field"}
         return {
-            "data": [zlib.crc32(array) for array in arrays],
+            "data": [zlib.crc32(array.tobytes()) for array in arrays],
             "model": self.model.kind,
             **self.model.settings,
             **options,

@@ -13,6 +13,7 @@ from torchznn.learning.records import Records
 
 LONGEST_DELAY = 60
 _SATURATED_SHARE = 0.01
+_EXCITATION = 1e-4
 # Limits this many ranges away keep a run that has lost its way finite, and touch no other.
 _FAR = 3.0
 
@@ -28,6 +29,10 @@ def suggest(records: Records, given: dict[str, Any], linear_error: Callable[[dic
     found: dict[str, Any] = {"hidden": min(4 + 4 * outputs, 24), "lags": max(lags, 1), "feedthrough": lags > 0}
     if not given.get("integrating"):
         found["limits"] = limits(records)
+    if inputs and lags > 1 and "input_lags" not in given:
+        wanted = given.get("lags", lags)
+        if (excited := excited_rows(records, min(wanted, lags) + 1)) <= min(wanted, lags):
+            found |= {"input_lags": excited, "feedthrough": False}
     found |= given
     if inputs and "delay" not in given and (longest := min(LONGEST_DELAY, typical // 8, rows // (10 * inputs))) > 5:
         candidates = delays(records, longest)
@@ -36,6 +41,22 @@ def suggest(records: Records, given: dict[str, Any], linear_error: Callable[[dic
             if min(errors) < 0.8 * errors[0]:
                 found["delay"] = candidates[errors.index(min(errors)) - 1]
     return found
+
+
+def excited_rows(records: Records, most: int) -> int:
+    """The longest window, up to `most` rows, in which some input varies in every direction.
+
+    A smooth input says nothing about the other directions. A model that sees them fits the log, and then answers a
+    step, such as a controller makes, with a jump that the plant would not make.
+    """
+    u = records.cut(records.starts(most, 1, 10_000), 1, 1, most, False).u.permute(2, 1, 0)
+    u = u - u.mean(2, keepdim=True)
+    moments = u @ u.mT
+    for rows in range(most, 2, -1):
+        values = torch.linalg.eigvalsh(moments[:, :rows, :rows])
+        if (values[:, 0] >= _EXCITATION * values[:, -1]).any():
+            return rows
+    return 2
 
 
 def limits(records: Records) -> Tensor:
