@@ -66,7 +66,10 @@ def study(config: DictConfig, run: Run) -> Metrics:
     if net.neurons <= MAX_MAPPED and order != "random":
         found = net.attractors(mode, t0, order=order)
         run.save("attractors", found)
-        run.figure("basins", found.plot())
+        figure = found.plot()
+        if not (net.weights.constant and net.thresholds.constant):
+            figure.suptitle(f"The network frozen at t = {t0}")
+        run.figure("basins", figure)
         metrics["fixed_points_at_t0"] = int((found.periods == 1).sum())
         metrics["longest_period_at_t0"] = int(found.periods.max())
     return metrics
