@@ -144,7 +144,7 @@ def _evaluate(formula: Sum, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
         if term == ONE:
             offset = weight
             continue
-        value = _term(term, t, known)
+        value = evaluate_term(term, t, known)
         value = value if weight == 1 else value * weight
         total = value if total is None else total + value
     if total is None:
@@ -152,7 +152,7 @@ def _evaluate(formula: Sum, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
     return total + offset if offset else total
 
 
-def _term(term: tuple, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
+def evaluate_term(term: tuple, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
     if term == TIME:
         return t
     if term not in known:
@@ -207,7 +207,7 @@ class Formula(Signal):
 
     def values(self, t: Tensor) -> Tensor:
         known: dict[tuple, Tensor] = {}
-        basis = torch.stack([torch.ones_like(t), *(_term(term, t, known) for term in self.terms)], dim=-1)
+        basis = torch.stack([torch.ones_like(t), *(evaluate_term(term, t, known) for term in self.terms)], dim=-1)
         dtype = torch.promote_types(basis.dtype, self._cells[2].dtype)
         if self._dense is not None:
             self._dense = self._dense.to(t.device, dtype)
@@ -224,7 +224,7 @@ class Formula(Signal):
             margin = (stop - start) * 1e-6
             grid = torch.linspace(start - margin, stop + margin, 20_001, dtype=torch.float64, device="cpu")
             for term in self._switches:
-                switch = functools.partial(lambda term, t: _term(term, t, {}).nan_to_num(), term)
+                switch = functools.partial(lambda term, t: evaluate_term(term, t, {}).nan_to_num(), term)
                 found += locate_jumps(switch, grid, switch(grid))
         return found
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from torchznn.core.errors import InputError
-from torchznn.core.formulas import ONE, Formula, Sum, _term
+from torchznn.core.formulas import ONE, Formula, Sum, evaluate_term
 from torchznn.core.signals import Signal
 from torchznn.hopfield.grid import ALL, EPS, Rounded
 from torchznn.hopfield.growth import CONSTANT, POSITIVE, Term, expand
@@ -134,7 +134,7 @@ class _Formulas(Schedule):
     def at(self, t: int, rows: slice = ALL) -> Rounded:
         times = torch.full((1,), t, dtype=torch.float64, device=self.table.device)
         known: dict[tuple, torch.Tensor] = {}
-        basis = torch.cat([torch.ones_like(times), *(_term(term, times, known) for term in self.signal.terms)])
+        basis = torch.cat([torch.ones_like(times), *(evaluate_term(term, times, known) for term in self.signal.terms)])
         table = self.table if rows == ALL else self.table[:, rows]
         size = torch.tensordot(basis.abs(), table.abs(), 1)
         if not size.sum().isfinite():
