@@ -25,7 +25,7 @@ class InputError(TorchZNNError, ValueError):
 class SolverError(TorchZNNError):
     """A computation that could not be finished correctly.
 
-    `time` is where it stopped and `partial` is the result up to there; either may be None.
+    The `message` names the cause. `time` is where it stopped and `partial` is the result up to there; either may be None.
 
     >>> error = tz.SolverError("The state is not finite", time=0.5)
     >>> error.time, error.partial

@@ -19,6 +19,14 @@ class Signal(nn.Module):
     Calling it with a time gives `shape`, and with times (T,) gives (T, *shape). Times are float64
     whatever the precision of the values.
 
+    Args:
+        shape: of one value.
+        dtype: the real precision of the values; None lets them take that of their company.
+        device: where the values are.
+        is_complex: whether they are complex.
+        breakpoints: times at which the signal jumps.
+        name: what messages call it.
+
     >>> s = tz.as_signal(["t^2", 1])
     >>> s(3.0), s.derivative(3.0)
     (tensor([9., 1.], dtype=torch.float64), tensor([6., 0.], dtype=torch.float64))

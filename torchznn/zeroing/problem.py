@@ -51,6 +51,10 @@ def chunks(length: int, size: int) -> Iterator[slice]:
 class Problem(nn.Module):
     """A time-varying problem for `tz.ZNN` and `tz.GNN`. The easy way to a new one is `tz.Equation`.
 
+    Args:
+        vectors: the names of those signals that are vectors; the others are matrices.
+        signals: the coefficients by name.
+
     Attributes:
         shape: of the unknown.
         batch_shape: of the coefficients.
