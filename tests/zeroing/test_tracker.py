@@ -101,6 +101,45 @@ def test_recovers_from_a_jump_and_from_the_jump_back(order, gain):
         assert error[jump + order - 1 : jump + 18].max() < 100 * error[30]
 
 
+@pytest.mark.parametrize("gain", [None, 300.0])
+@pytest.mark.parametrize("glitch", [slice(20, 21), slice(20, 22), slice(20, 23), slice(2, 40), slice(3, 40)])
+def test_a_short_glitch_or_an_early_jump_causes_no_overshoot(glitch, gain):
+    A = moving(grid(1e-3, 40), 5, 3)
+    A[glitch] *= -2
+    exact = pinv(A)
+    held = exact.diff(dim=0).norm(dim=(1, 2))
+    error = misses(tz.Tracker(1e-3, gain=gain), exact, A)
+    assert (error < 1.01 * held).all()
+    assert error[-1] < 1e-4 * held[-1]
+
+
+@pytest.mark.parametrize("bend", [-1, 1])
+def test_a_lost_sample_causes_no_overshoot(bend):
+    t = grid(1e-3, 30)
+    b = (t + bend * t**2)[torch.arange(30) != 20, None]
+    error = misses(tz.Tracker(1e-3), b, torch.ones(29, 1, 1), b)
+    assert error.max() < 1.1e-3
+    assert error[22:].max() < 1e-12
+
+
+def test_a_sudden_ramp_is_not_a_jump_at_every_sample():
+    b = (grid(1.0, 30) - 10).clamp(min=0)[:, None]
+    assert misses(tz.Tracker(1.0), b, torch.ones(30, 1, 1), b)[13:].max() == 0
+
+
+def test_a_low_gain_averages_quantised_data():
+    clean = 1.3 * grid(1e-3, 1000)[:, None]
+    tracker = tz.Tracker(1e-3, order=2, gain=20.0)
+    error = misses(tracker, clean, torch.ones(1000, 1, 1), (20 * clean).round() / 20)
+    # The samples are off by up to 0.025, and step 26 times.
+    assert error[500:].max() < 0.01
+    assert tracker.restarts <= 5
+
+
+def test_the_highest_gain_is_taken_with_a_rounded_dt():
+    assert tz.Tracker(torch.tensor(1e-3), gain=1000).step([[2.0]]).item() == pytest.approx(0.5)
+
+
 def test_smooth_data_never_restart_it():
     t = grid(1e-2, 800)
     spline = tz.Sampled(torch.arange(9), torch.randn(9, 1, dtype=torch.float64))(t)
@@ -135,6 +174,7 @@ def test_a_refused_sample_changes_nothing():
     tracker, twin = tz.Tracker(1e-3), tz.Tracker(1e-3)
     for k in range(8):
         bad = [(A[k] * math.nan, B[k], "A must be finite"), (A[k], B[k] / 0, "B must be finite")]
+        bad += [(A[k].float() * math.nan, B[k].float(), "finite"), (A[k], B[k] * 1j * math.nan, "finite")]
         if k:
             bad += [(A[k, :2], B[k, :2], r"earlier ones had A of shape \(3, 2\)"), (A[k], None, "reset")]
         for a, b, message in bad:

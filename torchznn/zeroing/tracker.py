@@ -46,7 +46,9 @@ class Tracker(nn.Module):
         if self.order > MAX_ORDER:
             raise InputError(f"order must be 1 to {MAX_ORDER}; got {order}. Higher orders only amplify noise.")
         self.gain = 1 / self.dt if gain is None else positive(gain, "gain")
-        if self.gain * self.dt > 1 + 1e-13:
+        # A dt that has been through float32 is 1/gain to seven digits only.
+        self._decay = 0.0 if math.isclose(self.gain * self.dt, 1, rel_tol=1e-6) else 1 - self.gain * self.dt
+        if self._decay < 0:
             raise InputError(
                 f"gain {self.gain:g} is too high for dt = {self.dt:g}: the tracker overshoots above gain·dt = 1 and "
                 f"is unstable from 2. Use a gain of at most {1 / self.dt:g}, or leave it out."
@@ -92,7 +94,7 @@ class Tracker(nn.Module):
         batch = self._batch if self._predictor else _batch_of(shapes)
         solution = _solve(**sample)
         flat = solution.reshape(math.prod(batch), 1, -1)
-        predictor = self._predictor or Predictor(flat, self.order, round(1 - self.gain * self.dt, 12))
+        predictor = self._predictor or Predictor(flat, self.order, self._decay)
         if not predictor.update(flat):
             for name, value in sample.items():
                 as_tensor(value, name)

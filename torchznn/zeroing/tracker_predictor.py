@@ -7,9 +7,10 @@ import torch
 from scipy.special import binom
 from torch import Tensor
 
-# A miss this many times the recent ones is a jump, unless the prediction still beats holding the last value.
+# A miss this many times the recent ones is a jump, unless the prediction still beats holding the last value
+# by the factor _LEAD. A lost sample has the factor 2.
 _JUMP = 10.0
-_RELAXATION = 0.97
+_LEAD = 3.0
 
 
 class Predictor:
@@ -24,30 +25,34 @@ class Predictor:
         members, _, entries = like.shape
         self.order, self.decay = order, decay
         self.differences = like.new_zeros(members, order, entries)
-        self.last = self.prediction = self.differences[:, :1]
+        self.last = self.prediction = self._weights = self.differences[:, :1]
         self.miss: list[float] = []
         self.restarts = 0
         # One sample later, each backward difference is the sum of itself and the higher ones.
         self._shift = like.new_ones(members, order, order).triu()
         self._count, self._youngest = 0, 0
         self._born = [0] * members
-        self._level = [math.nan] * members
+        # The size of the recent misses, and the size to expect of the next while the order builds up.
+        self._level, self._early = [0.0] * members, [math.inf] * members
+        # The level outlasts the fit's memory, so that the steps of quantised data come to count as noise.
+        self._relaxation = max(0.97, decay ** (1 / 8))
         self._moments = np.zeros((members, order, order))
 
     def update(self, value: Tensor) -> bool:
         """Take a sample and renew `prediction`. If the sample is not finite, change nothing and return False."""
-        if value.dtype != self.last.dtype or value.device != self.last.device:
-            # A complex past cannot be made real, so real samples join it.
-            value = value.to(value.dtype.to_complex()) if self.last.is_complex() and not value.is_complex() else value
-            past = self.differences, self.last, self.prediction, self._shift
-            self.differences, self.last, self.prediction, self._shift = (part.to(value) for part in past)
-        correction = value - self.prediction
+        # A complex past cannot be made real, so real samples join it.
+        if self.last.is_complex():
+            value = value.to(value.dtype.to_complex())
+        moved = value.dtype != self.last.dtype or value.device != self.last.device
+        correction = value - (self.prediction.to(value) if moved else self.prediction)
         miss = _norms(correction)
         if not math.isfinite(sum(miss)):
             return False
-        if self._count:
-            self.miss = miss
-        if jumped := self._find_jumps(value, miss):
+        if moved:
+            past = self.differences, self.last, self.prediction, self._shift, self._weights
+            self.differences, self.last, self.prediction, self._shift, self._weights = (x.to(value) for x in past)
+        self.miss = miss if self._count else []
+        if jumped := self._find_jumps(value):
             self.restarts += len(jumped)
             self._youngest, self._moments[jumped] = self._count, 0
             self.differences = self.differences.index_fill(0, torch.tensor(jumped, device=value.device), 0)
@@ -59,21 +64,26 @@ class Predictor:
         self._count += 1
         return True
 
-    def _find_jumps(self, value: Tensor, misses: list[float]) -> list[int]:
+    def _find_jumps(self, value: Tensor) -> list[int]:
         jumped: list[int] = []
         changes: list[float] = []
-        for member, miss in enumerate(misses):
-            if self._count - self._born[member] < self.order:
-                continue
-            level = self._level[member]
-            if miss > _JUMP * level:
-                changes = changes or _norms(value - self.last)
-                if 2 * miss > changes[member]:
-                    jumped.append(member)
-                    self._born[member] = self._count
-                    # Low enough to see the data jump back, and high enough that new noise soon counts as usual.
-                    miss /= 3 * _JUMP
-            self._level[member] = max(miss, _RELAXATION * level)
+        paces: list[float] = []
+        for member, miss in enumerate(self.miss):
+            age, level = self._count - self._born[member], self._level[member]
+            sudden = miss > _JUMP * max(level, self._early[member])
+            if sudden and not changes:
+                changes, paces = _norms(value - self.last), _norms(self.prediction - self.last)
+            if sudden and _LEAD * miss > changes[member]:
+                jumped.append(member)
+                self._born[member] = self._count
+                # The held solution will miss by the data's pace. Three jumps in a row are a new pace.
+                self._early[member] = miss if age == 1 else paces[member]
+                # Low enough to see the data jump back.
+                self._level[member] = self.decay * level + miss / (3 * _JUMP)
+            elif age < self.order:
+                self._early[member] = miss
+            else:
+                self._early[member], self._level[member] = 0.0, max(miss, self._relaxation * level)
         return jumped
 
     def _fit(self) -> np.ndarray:
