@@ -10,8 +10,8 @@ import torchznn as tz
 from torchznn.experiments.arm_files import read_waypoints
 
 
-def read(text):
-    Path("path.csv").write_text(text, encoding="utf-8")
+def read(text, encoding="utf-8"):
+    Path("path.csv").write_text(text, encoding=encoding)
     return read_waypoints("path.csv", 2.0)
 
 
@@ -44,6 +44,8 @@ def test_a_urdf_starts_on_the_first_waypoint(run_task, shared_data):
         "0 0.1 0.2 0.3\n2 0.4 0.5 0.6\n",
         "Z;Y;X\n0,3;0,2;0,1\n0,6;0,5;0,4\n",
         "Time (ms),x （mm）,y_cm,z (m)\n0,100,20,0.3\n2000,400,50,0.6\n",
+        "timestamp_ns,pos_x,pos_y,position.z\n0,0.1,0.2,0.3\n2000000000,0.4,0.5,0.6\n",
+        "time_seconds,x (metres),y,z_pos\n0,0.1,0.2,0.3\n2,0.4,0.5,0.6\n",
         "t,x,y,z\ns,mm,mm,mm\n0,100,200,300\n2,400,500,600\n",
     ],
 )
@@ -59,9 +61,23 @@ def test_orientations_by_angles_and_by_quaternion_agree():
     np.testing.assert_allclose(angles[:3, :3], turn.as_matrix(), atol=1e-14)
 
 
+@pytest.mark.parametrize(
+    ("header", "last", "encoding"),
+    [
+        ("Roll [°],Pitch [°],Yaw [°]", "0,0,90", "cp1252"),
+        ("roll_degrees,pitch_degrees,yaw_degrees", "0,0,90", "utf-8"),
+        ("roll (rad),pitch (rad),yaw (rad)", f"0,0,{4.5 * math.pi}", "utf-8"),
+        ("q_x,q_y,q_z,q_w", "0,0,0.707,0.707", "utf-8"),
+    ],
+)
+def test_orientations_as_people_head_them(header, last, encoding):
+    pose = read(f"x,y,z,{header}\n1,2,3,{last}\n2,2,3,{last}\n", encoding)(1.0)
+    np.testing.assert_allclose(pose[:3, :3], [[0, -1, 0], [1, 0, 0], [0, 0, 1]], atol=1e-14)
+
+
 def test_unused_columns_are_mentioned():
-    with pytest.warns(UserWarning, match="height, x_speed"):
-        assert read("x,y,height,x_speed\n1,2,3,4\n2,3,4,5\n").shape == (2,)
+    with pytest.warns(UserWarning, match="gripper, x_speed"):
+        assert read("x,y,gripper,x_speed\n1,2,3,4\n2,3,4,5\n").shape == (2,)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +88,11 @@ def test_unused_columns_are_mentioned():
         ("t,x,y\n0,1,2\n", "one waypoint"),
         ("t,x,y\n0,1,2\n0,2,3\n", "line 3: the time must increase"),
         ("t,x,y\n0,1,2\n1,,3\n2,2,3\n", "line 3: x must be"),
+        ("x,y,height\n0,1,2\n1,2,3\n", "'height'.*may belong to the path"),
+        ("elapsed_time,x,y\n0,1,2\n50,2,3\n", "'elapsed_time'.*may belong to the path"),
+        ("x,y,z,rx,ry,rz\n0,1,2,0,3.14,0\n1,2,3,0,3.14,0\n", "'rx'.*may belong to the path"),
+        ("x (mm),y,z\n0,1,2\n1,2,3\n", "only some of x, y, z"),
+        ("x,y,z,roll,pitch,yaw\n0,1,2,0,0,0\n1,2,3,0,0,10\n", "look like degrees"),
         ("x (ft),y (ft)\n0,1\n1,2\n", "gives x in 'ft'"),
         ("x,y,z,qx,qy,qz\n0,1,2,0,0,0\n1,2,3,0,0,0\n", "has no qw"),
         ("x,y,z,qx,qy,qz,qw\n0,1,2,0,0,0,1\n1,2,3,0,0,0,0\n", "line 3.*length 1"),

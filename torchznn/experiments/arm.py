@@ -104,15 +104,15 @@ def follow(config: DictConfig, run: Run) -> Metrics:
         )
     run.save("motion", motion)
     run.figure("motion", motion.plot())
-    errors = {"error": motion.error} | (
-        {} if motion.rotation_error is None else {"rotation_error": motion.rotation_error}
-    )
-    for name, values in errors.items():
-        run.curve(f"error/{name}", values)
+    metrics: Metrics = {"error": motion.error.max().item()}
+    run.curve("error/tracking", motion.error)
+    if motion.rotation_error is not None:
+        metrics["rotation_error"] = motion.rotation_error.max().item()
+        run.curve("error/rotation", motion.rotation_error)
     for name, values in zip(arm.joint_names, motion.q.unbind(-1), strict=True):
         run.curve(f"state/{name}", values)
     return {
-        **{name: values.max().item() for name, values in errors.items()},
+        **metrics,
         "final_error": motion.error[-1].max().item(),
         "fastest_joint": motion.velocity.abs().max().item(),
         "drift": (motion.q[-1] - motion.q[0]).norm(dim=-1).max().item(),

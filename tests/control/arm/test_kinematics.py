@@ -85,6 +85,31 @@ def test_paths_pass_through_their_points_and_know_their_derivatives():
     assert (circle(t)[:, :3, 3] - centre).norm(dim=1).sub(0.2).abs().max() < 1e-14
 
 
+def test_waypoints_do_not_overshoot_and_rest_between_equal_ones():
+    times = torch.tensor([0, 2, 2.5, 3, 9, 9.5], dtype=torch.float64)
+    places = times.new_tensor([[3, 0, 3], [3, 0, 1], [4, 1, 0], [5, 1, 0], [5, 1, 0], [6, 2, 1]])
+    turns = Rotation.from_rotvec(np.outer([0, 0.1, 1, 1.5, 1.5, 0], [0.6, 0, 0.8]))
+    path = Waypoints(times, poses.make_pose(torch.from_numpy(turns.as_matrix()), places))
+    for k in range(5):
+        between = path(torch.linspace(times[k], times[k + 1], 50, dtype=torch.float64))
+        inside = between[:, :3, 3].clamp(places[k : k + 2].amin(0), places[k : k + 2].amax(0))
+        torch.testing.assert_close(between[:, :3, 3], inside, rtol=0, atol=1e-14)
+    torch.testing.assert_close(path([4.0, 7.0]), path([3.0, 3.0]), rtol=0, atol=1e-14)
+    torch.testing.assert_close(path.derivative(times[1:-1] - 1e-10), path.derivative(times[1:-1] + 1e-10))
+
+
+@pytest.mark.parametrize("member", [(2,), (4, 4)])
+def test_gradients_reach_a_batch_of_waypoints(member):
+    def path(q):
+        points = tz.Arm().pose(q)
+        with torch.device("meta"):
+            return Waypoints([0, 1, 3, 4], points if member == (4, 4) else points[..., :2, 3])([0.5, 3.5])
+
+    q = torch.randn(4, 2, 3, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(path(q)[:, 1], path(q[:, 1]))
+    assert torch.autograd.gradcheck(path, [q], fast_mode=True)
+
+
 def test_with_limits_leaves_the_original_alone():
     arm = tz.Arm()
     other = arm.with_limits(lower=-1, upper={"joint3": 2}, max_velocity=[1, 2, 3])

@@ -95,3 +95,12 @@ def test_it_sees_a_change_of_limits_or_dtype():
 def test_bad_input(arguments, message):
     with pytest.raises(tz.InputError, match=message):
         ARM.with_limits(upper=1.5).step(**{"q": Q0, "target": [2, 0], "dt": 0.01, **arguments})
+
+
+def test_a_large_batch_steps_as_its_members_do():
+    arm = tz.Arm().with_limits(max_velocity=2.0)
+    q = torch.randn(100, 3, dtype=torch.float64)
+    target = arm.position(q + 0.2)
+    together = arm.step(q, target, 0.01)
+    for member in (0, 50, 99):
+        torch.testing.assert_close(together[member], arm.step(q[member], target[member], 0.01))

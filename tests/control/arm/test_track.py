@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.spatial.transform import Rotation
 
 import torchznn as tz
-from torchznn.control.arm import Circle, Network
+from torchznn.control.arm import Circle, Network, Waypoints
 
 ARM, Q0 = tz.Arm(), [0.3, 0.8, 0.9]
 START = ARM.position(Q0)
@@ -115,6 +115,23 @@ def test_a_target_out_of_reach_is_refused_or_approached():
     with pytest.raises(tz.SolverError, match=r"Arm 1 .* cannot get to the path from t = 0; its error stalls at 1"):
         ARM.track([[2.0, 0.0], [4.0, 0.0]], Q0, 2 * T)
     assert ARM.track([4.0, 0.0], Q0, 3 * T, tolerance=None).error[-1] == pytest.approx(1, abs=1e-6)
+
+
+def test_a_slow_arm_is_given_time_to_get_to_the_path():
+    slow = ARM.with_limits(max_velocity=0.01)
+    assert slow.track([2.0, 1.0], Q0, [0, 2], feedback=100).error.diff() < -0.01
+    with pytest.raises(tz.SolverError, match="cannot get to the path"):
+        slow.track([4.0, 1.0], Q0, [0, 400], feedback=1)
+
+
+@pytest.mark.parametrize("spline", [Waypoints, tz.Sampled])
+def test_rounded_samples_take_one_step_each_and_exact_ones_fewer(spline):
+    t = torch.linspace(0, 1, 201, dtype=torch.float64)
+    offsets = 0.2 * torch.stack([-t.sin(), t.cos() - 1], 1)
+    for points, most in ((offsets.round(decimals=4), 215), (offsets, 80)):
+        motion = ARM.track(spline(t, START[:2] + points), Q0, torch.linspace(0, 1, 78))
+        assert motion.error.max() < 1e-7
+        assert motion.stats["steps"] + motion.stats["rejected"] < most
 
 
 def test_it_passes_through_a_singularity():

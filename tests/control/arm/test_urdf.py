@@ -28,7 +28,16 @@ def read(text=URDF, end_link="hand", encoding="utf-8", **options):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(URDF, "utf-8"), (URDF, "utf-8-sig"), ("\n  " + URDF, "utf-8"), (URDF.replace("utf-8", "utf-16"), "utf-16")],
+    [
+        (URDF, "utf-8"),
+        (URDF, "utf-8-sig"),
+        ("\n  " + URDF, "utf-8"),
+        (URDF.replace("utf-8", "utf-16"), "utf-16"),
+        ("<!-- Licence\n-->\n" + URDF, "utf-8"),
+        (URDF.replace("<transmission", "<!-- ---- 90° ---- --><transmission"), "cp1252"),
+        (URDF.replace("<capsule", "<drake:capsule").replace("extra=", "drake:acceleration="), "utf-8"),
+        (URDF.replace("xmlns:xacro", "xmlns"), "utf-8"),
+    ],
 )
 def test_the_defaults_of_the_format(text, encoding, capsys):
     arm = read(text, encoding=encoding)
@@ -54,7 +63,10 @@ def test_a_root_link_moves_the_base():
         ({"end_link": "tool0"}, "no link 'tool0'. Its links are base, upper, hand, camera"),
         ({"end_link": None}, "tips are hand, camera"),
         ({"end_link": "base"}, "joints that move"),
-        ({"end_link": "camera"}, "drone is floating"),
+        ({"end_link": "camera"}, "drone is floating.*root_link camera"),
+        ({"text": URDF.replace("0 0 0.1", "0 0 ${height}")}, "xacro template"),
+        ({"text": URDF.replace("<origin", '<origin quat_xyzw="1 0 0 0"')}, "joint roll.*'quat_xyzw'"),
+        ({"text": URDF.replace("<transmission", "<!-- <transmission")}, "cannot be read as a URDF"),
         ({"root_link": "camera"}, "does not hang from"),
         ({"text": "t,x\n1,2"}, "cannot be read as a URDF"),
         ({"text": "<mujoco/>"}, "not a URDF.*<mujoco>"),

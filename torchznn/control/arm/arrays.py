@@ -50,9 +50,16 @@ def length(x: Array) -> Array:
     return ((x * x).sum(1)[:, None] + 1e-36) ** 0.5
 
 
-_CROSS = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(9, 3).T.copy()
+def invert(matrices: Array) -> Array:
+    """The inverses of matrices (B, m, m). NumPy takes less time for each call, and torch less for each matrix."""
+    if isinstance(matrices, np.ndarray) and len(matrices) > 64:
+        return torch.linalg.inv_ex(torch.from_numpy(matrices)).inverse.numpy()
+    return library(matrices).linalg.inv(matrices)
+
+
+_NEXT, _LAST = np.array([1, 2, 0]), np.array([2, 0, 1])
 
 
 def cross(a: Array, b: Array) -> Array:
     """The cross products of the columns of two arrays (B, 3, k)."""
-    return like(_CROSS, a) @ (a[:, :, None] * b[:, None]).reshape(a.shape[0], 9, -1)
+    return a[:, _NEXT] * b[:, _LAST] - a[:, _LAST] * b[:, _NEXT]

@@ -99,14 +99,14 @@ class Chain(nn.Module):
         if not 0 < len(moving) <= MAX_JOINTS:
             raise InputError(f"An arm needs 1 to {MAX_JOINTS} joints that move; this one has {len(moving)}.")
         links = _links(joints)
-        terms = np.stack([_motion(joint.kind) @ link for joint, link in zip(moving, links[1:], strict=True)], 1)
+        terms = np.stack([_motion(joint.kind) @ link for joint, link in zip(moving, links[1:], strict=True)])
         sliding = np.array([joint.kind == "prismatic" for joint in moving])
         self.joint_names, coupling, limits = _couple(moving)
         #: The length of the arm from its first joint on, which makes distances comparable with angles.
         self.reach = float(np.linalg.norm(links[1:, :3, 3], axis=1).sum()) or 1.0
         buffers = {
             "base": links[:1],
-            "terms": terms[:, :, None],
+            "terms": terms.reshape(-1, 4, 16),
             "sliding": sliding if sliding.any() else None,
             "coupling": coupling if any(joint.mimic for joint in moving) else None,
             **dict(zip(("lower", "upper", "max_velocity"), limits, strict=True)),

@@ -11,7 +11,7 @@ class Kinematics:
 
     Attributes:
         base: the first joint's frame, (1, 4, 4).
-        terms: from each joint's frame to the next, as the coefficients of 1, sin q, cos q and q; (4, k, 1, 4, 4).
+        terms: from each joint's frame to the next, as the coefficients of 1, sin q, cos q and q; (k, 4, 16).
         sliding: which joints are prismatic, (k,); None if none is.
         coupling: the map from (q, 1) to the positions of all joints, (n + 1, k); None if each is free.
     """
@@ -26,13 +26,12 @@ class Kinematics:
 
     def frames(self, q: Array) -> Array:
         """The frames of the joints and of the end, side by side: (B, 4, 4·(k + 1))."""
-        xp, terms = library(q), self.terms
+        xp = library(q)
         if self.coupling is not None:
             q = q @ self.coupling[:-1] + self.coupling[-1]
-        angles = q.T[:, :, None, None]
-        links = terms[0] + terms[1] * xp.sin(angles) + terms[2] * xp.cos(angles)
-        if self.sliding is not None:
-            links = links + terms[3] * angles
+        angles = q.T[:, :, None]
+        factors = xp.concatenate([xp.ones_like(angles), xp.sin(angles), xp.cos(angles), angles], 2)
+        links = (factors @ self.terms).reshape(len(angles), -1, 4, 4)
         frames = [self.base if len(q) == 1 else xp.broadcast_to(self.base, links.shape[1:])]
         for link in links:
             frames.append(frames[-1] @ link)

@@ -10,7 +10,10 @@ from torchznn.control.arm import poses
 from torchznn.core.errors import InputError
 from torchznn.core.sampled import Sampled
 from torchznn.core.signals import Signal
-from torchznn.core.tensors import as_tensor, choice, keep, own_dtype, positive
+from torchznn.core.tensors import as_tensor, as_times, choice, keep, own_dtype, positive
+
+# An integrator strides over a knot that bends the path by less than this, in metres or radians.
+_SMOOTH = 1e-8
 
 
 class Circle(Signal):
@@ -61,7 +64,10 @@ class Circle(Signal):
 
 
 class Waypoints(Signal):
-    """A cubic spline through positions or poses. Orientations follow a spline of unit quaternions.
+    """A cubic spline through positions or poses, with its slopes limited so that it does not overshoot.
+
+    Each coordinate stays between its values at the two nearest waypoints, so the path rests between equal ones.
+    Orientations follow a spline of unit quaternions, limited likewise. The velocity is continuous.
 
     Args:
         times: (T,), increasing.
@@ -73,6 +79,8 @@ class Waypoints(Signal):
     """
 
     traceable = False
+    points: Tensor
+    slopes: Tensor
 
     def __init__(self, times: Any, points: Any) -> None:
         values = as_tensor(points, "points", real=True)
@@ -87,14 +95,22 @@ class Waypoints(Signal):
             # p and −p are the same rotation; neighbours on the same side turn the short way.
             flips = 1 - 2 * ((turns[1:] * turns[:-1]).sum(-1, keepdim=True) < 0)
             values = torch.cat([values[..., :3, 3], torch.cat([turns[:1], turns[1:] * flips.cumprod(0)])], -1)
-        self.spline = Sampled(times, values, name="The path")
-        self.span, self.max_step = self.spline.span, self.spline.max_step
+        spline = Sampled(times, values, name="The path")
+        # Not a buffer, so that it stays in float64.
+        self.times = as_times(times).to(values.device)
+        self.span, self.max_step = spline.span, spline.max_step
+        slopes, chords = spline.jet(self.times)[1], values.diff(dim=0) / _column(self.times.diff(), values)
+        shift = _limit(slopes[..., :3, None], chords[..., :3, None])[..., 0]
+        keep(self, "points", values)
+        keep(self, "slopes", torch.cat([shift, _limit(slopes[..., 3:], chords[..., 3:])], -1))
 
     def values(self, t: Tensor) -> Tensor:
         return self.jet(t)[0]
 
     def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        value, rate = self.spline.jet(t)
+        times = self.times.to(t.device)
+        after = torch.searchsorted(times, t.contiguous(), right=True).clamp(1, len(times) - 1)
+        value, rate = _hermite(times, self.points, self.slopes, after - 1, after, t)
         if not self.is_pose:
             return value, rate
         (position, p), (velocity, dp) = value.split([3, 4], -1), rate.split([3, 4], -1)
@@ -104,3 +120,42 @@ class Waypoints(Signal):
         return poses.make_pose(R, position), torch.nn.functional.pad(
             torch.cat([turning, velocity[..., None]], -1), (0, 0, 0, 1)
         )
+
+
+def corners(path: Signal) -> list[float]:
+    """The knots at which a spline passes from one cubic to a notably different one; none for other paths.
+
+    A step that ends on each takes a fraction of the work of steps that find them by trial and error.
+    """
+    if not isinstance(path, Waypoints | Sampled):
+        return []
+    times = torch.as_tensor(path.times if isinstance(path, Waypoints) else path._grid, device=path.device)
+    inner = torch.arange(len(times), device=path.device)[1:-1]
+    with torch.no_grad():
+        values, slopes = (part.reshape(len(times), -1) for part in path.jet(times))
+        value, slope = _hermite(times, values, slopes, inner - 1, inner + 1, times[inner])
+        bends = (value - values[inner]).abs() + (slope - slopes[inner]).abs() * times.diff()[1:, None]
+    return times[inner][(bends > _SMOOTH).any(1)].tolist()
+
+
+def _column(numbers: Tensor, like: Tensor) -> Tensor:
+    return numbers.to(like.dtype).view(-1, *[1] * (like.ndim - 1))
+
+
+def _hermite(
+    times: Tensor, values: Tensor, slopes: Tensor, first: Tensor, last: Tensor, t: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The value and the slope at each `t` of the cubic between the knots numbered `first` and `last`."""
+    began, start, slope = times[first], values[first], slopes[first]
+    width, elapsed = _column(times[last] - began, values), _column(t - began, values)
+    x, lead = elapsed / width, (values[last] - start) / width - slope
+    cubic = slopes[last] - slope - 2 * lead
+    square = lead - cubic
+    return start + elapsed * (slope + x * (square + x * cubic)), slope + x * (2 * square + 3 * x * cubic)
+
+
+def _limit(slopes: Tensor, chords: Tensor) -> Tensor:
+    """Slopes (T, ..., k) cut to three times the chords on both sides, and to zero where they oppose one."""
+    sides = torch.stack([torch.cat([chords[:1], chords]), torch.cat([chords, chords[-1:]])])
+    along, size = (sides * slopes).sum(-1, keepdim=True).amin(0), slopes.square().sum(-1, keepdim=True)
+    return slopes * (3 * along / size.where(size > 0, 1)).clamp(0, 1)

@@ -1,5 +1,6 @@
 """An arm on a path as a system that `solve` runs."""
 
+import bisect
 import functools
 import math
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torchznn.control.arm import poses
 from torchznn.control.arm.arrays import Array, lightest, on_host, to_tensor
 from torchznn.control.arm.motion import Motion
 from torchznn.control.arm.networks import Network
+from torchznn.control.arm.paths import corners
 from torchznn.control.arm.steering import Reading, Steerings
 from torchznn.control.arm.watch import Watch
 from torchznn.core.errors import SolverError
@@ -129,7 +131,7 @@ class Tracking(System):
 class _Flow(Flow):
     def __init__(self, system: Tracking, stop: float) -> None:
         super().__init__(system.rate, 1)
-        self.system, self.watch = system, None
+        self.system, self.watch, self._corners = system, None, corners(system.path)
         self._latest: tuple[float, Tensor, Tensor] | None = None
         if system.tolerance is not None:
             self.watch = Watch(system.steerings.host, self._look, system.tolerance, stop)
@@ -150,12 +152,19 @@ class _Flow(Flow):
 
     def restart(self, t: float, y: Tensor) -> None:
         self._latest = None
+        self._aim(t)
         if self.watch:
             self.watch.restart(t, y)
 
     def accept(self, step: Step) -> None:
+        self._aim(step.end)
         if self.watch:
             self.watch(step)
+
+    def _aim(self, time: float) -> None:
+        """Have the next step end no later than the next corner, not counting one that rounding has left ahead."""
+        index = bisect.bisect(self._corners, time + 1e-10 + 8 * math.ulp(time))
+        self.max_step = self._corners[index] - time if index < len(self._corners) else math.inf
 
     def _look(self, time: float, state: Tensor) -> tuple[Reading, np.ndarray]:
         # A step's last stage lies at its end, and on the near side of any jump there.

@@ -3,9 +3,11 @@
 import contextlib
 import io
 import math
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+from xml.parsers import expat
 
 from torchznn.control.arm.chain import MAX_JOINTS, Joint
 from torchznn.core.errors import InputError, import_extra
@@ -34,6 +36,11 @@ def read_joints(path: PathLike, end_link: str | None, root_link: str | None) -> 
             raise InputError(f"Joint {name} of {file} has the parent {link!r:.80}, which is not one of its links.")
         if len(joints) == 2 * MAX_JOINTS:
             raise InputError(f"The joints of {file} form a loop, or a chain beyond the limit of {len(joints):,}.")
+        if (kind := robot.joint_map[name].type) in ("floating", "planar"):
+            raise InputError(
+                f"Joint {name} is {kind}, which no arm has. If the arm stands on it, give the root_link "
+                f"{robot.joint_map[name].child}."
+            )
         joints.append(_convert(robot.joint_map[name]))
     if root_link is not None and link != root_link:
         raise InputError(f"In {file}, {end_link} does not hang from {root_link}. Give a root_link that it hangs from.")
@@ -45,18 +52,26 @@ def _parse(file: Path) -> Any:
     # the parser of pytorch-kinematics is used.
     parser = import_extra("pytorch_kinematics.urdf_parser_py.urdf", "urdf", "Reading a URDF")
     with reading(file, "a URDF, which is XML"):
-        source = ElementTree.fromstring(file.read_bytes().strip())
+        source = _read_xml(file.read_bytes())
     if source.tag != "robot":
         raise InputError(f"{file} is not a URDF: its outer element is <{source.tag:.80}>, not <robot>.")
-    if any("xacro}" in element.tag for element in source.iter()):
-        raise InputError(f"{file} is a xacro template, not a URDF. Expand it first: xacro {file.name} > robot.urdf")
     # The parser refuses flaws in meshes, inertias and transmissions, none of which matter here.
     robot = ElementTree.Element("robot")
     for link in source.findall("link"):
-        ElementTree.SubElement(robot, "link", link.attrib)
+        _copy(link, robot)
     for joint in source.findall("joint"):
-        parts = [part for part in joint if part.tag in _KINEMATIC]
-        ElementTree.SubElement(robot, "joint", joint.attrib).extend(parts)
+        bare = _copy(joint, robot)
+        for part in joint:
+            if part.tag in _KINEMATIC:
+                _copy(part, bare)
+    values = (value for element in robot.iter() for value in element.attrib.values())
+    if any(element.tag.startswith("xacro:") for element in source.iter()) or any("${" in value for value in values):
+        raise InputError(f"{file} is a xacro template, not a URDF. Expand it first: xacro {file.name} > robot.urdf")
+    for joint in robot:
+        if unknown := {key for origin in joint.iter("origin") for key in origin.attrib} - {"xyz", "rpy"}:
+            raise InputError(
+                f"The origin of joint {joint.get('name')} in {file} has {min(unknown)!r:.80}; give it by xyz and rpy."
+            )
     for limit in robot.iter("limit"):
         limit.attrib = {"velocity": "0", **limit.attrib, "effort": "0"}
     with reading(file, "a URDF"), contextlib.redirect_stderr(io.StringIO()):
@@ -66,6 +81,21 @@ def _parse(file: Path) -> Any:
     if not len(parsed.joints) == len(parsed.joint_map) == len(parsed.parent_map):
         raise InputError(f"{file} is not a valid URDF: two of its joints share a name or a child link.")
     return parsed
+
+
+def _read_xml(data: bytes) -> ElementTree.Element:
+    """XML as ROS reads it: comments may stand anywhere and hold anything, and prefixes need no declaration."""
+    data = re.sub(rb"(?s)<!--.*?(?:-->|\Z)", lambda comment: b"\n" * comment[0].count(b"\n"), data)
+    builder, parser = ElementTree.TreeBuilder(), expat.ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    parser.Parse(data.strip(), True)
+    return builder.close()
+
+
+def _copy(element: ElementTree.Element, parent: ElementTree.Element) -> ElementTree.Element:
+    """A copy without children, and without other programs' attributes."""
+    own = {key: value for key, value in element.attrib.items() if ":" not in key and key != "xmlns"}
+    return ElementTree.SubElement(parent, element.tag, own)
 
 
 def _convert(joint: Any) -> Joint:

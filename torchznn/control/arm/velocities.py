@@ -1,6 +1,6 @@
 """The joint velocity for a velocity of the end: least norm, within bounds, and finite at singularities."""
 
-from torchznn.control.arm.arrays import Array, library
+from torchznn.control.arm.arrays import Array, invert, library
 
 #: Damped solves in a row, each aimed at what the last left over. Along a singular value σ they deliver the share
 #: 1 − (D / (σ² + D))^ROUNDS, so the damping D leaves no bias away from singularities.
@@ -66,7 +66,7 @@ class LeastNorm:
 def _rounds(J: Array, rest: Array, D: Array, multiplier: Array | None, count: int) -> Array:
     """The next `count` rows μ of μ (J Jᵀ + D) = rest + μ_previous D, as (B, count, m)."""
     xp = library(J)
-    inverse = xp.linalg.inv(J @ J.swapaxes(1, 2) + D)
+    inverse = invert(J @ J.swapaxes(1, 2) + D)
     first, carry = rest @ inverse, D @ inverse
     rows = [first if multiplier is None else first + multiplier @ carry]
     for _ in range(count - 1):

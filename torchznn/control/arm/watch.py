@@ -10,9 +10,11 @@ from torchznn.control.arm.steering import Reading, Steering
 from torchznn.core.errors import SolverError
 from torchznn.core.flow import Step
 
-# An arm on its way to the path must come this much closer within `_PATIENCE` time constants of the feedback.
+# An arm on its way to the path must come this much closer within `_PATIENCE` time constants: those of the feedback
+# or, if that is longer, the time that a typical joint needs for `_STRIDE` radians.
 _PROGRESS = 0.99
 _PATIENCE = 5.0
+_STRIDE = 0.1
 # No arm moves this many lengths, or radians, in a second; an error that does so is a jump of the path.
 _JUMP_SPEED = 1e4
 
@@ -38,6 +40,7 @@ class Watch:
         stop: float,
     ) -> None:
         self.steering, self.look, self.tolerance, self.stop = steering, look, tolerance, stop
+        self.rate = min(steering.feedback, np.median(steering.kinematics.max_velocity) / _STRIDE)
 
     def restart(self, time: float, state: Tensor) -> None:
         self._begin(time, _distance(self.look(time, state)[0]))
@@ -51,7 +54,7 @@ class Watch:
         closer = error < _PROGRESS * self.best
         self.best[closer], self.improved[closer] = error[closer], step.end
         self.on_path |= error <= self.tolerance
-        idle = (step.end - self.improved) * self.steering.feedback
+        idle = (step.end - self.improved) * self.rate
         stalled = idle >= (1 if step.end >= self.stop else _PATIENCE)
         failed = (error > self.tolerance) & (self.on_path | stalled)
         if failed.any():
