@@ -189,11 +189,18 @@ def compared(task: Task, horizon: int, problems: list[Problem]) -> list[Any]:
         cells.append(f"{np.median(times):.2f} / {times.max():.1f}" + f", {failed} failed" * bool(failed))
         medians.append(np.median(times))
         costs.append(cost)
-    excess = np.array([plan.cost.item() for plan in plans]) / np.fmin(*costs) - 1
+    excess = np.array([plan.cost.item() for plan in plans]) / np.array(costs) - 1
     unfinished = sum(not plan.converged for plan in plans)
     cells[0] += f", {unfinished} failed" * bool(unfinished)
     speedup = f"{min(medians) / np.median(ours):.1f}x"
-    return [horizon, "yes" if task.limits else "no", len(problems), *cells, speedup, f"{np.nanmax(excess):+.3%}"]
+    return [
+        horizon,
+        "yes" if task.limits else "no",
+        len(problems),
+        *cells,
+        speedup,
+        " / ".join(f"{x:+.3%}" for x in np.nanmax(excess, 1)),
+    ]
 
 
 def beside_casadi() -> None:
@@ -205,7 +212,17 @@ def beside_casadi() -> None:
     for horizon in (20, 100):
         for task in (spring(False), spring(True)):
             rows.append(["spring", *compared(task, horizon, task.record(horizon, torch.zeros(2).double(), 50))])
-    header = "plant", "horizon", "bounds", "steps", "torchznn", "IPOPT", "SQP", "speed-up", "worst excess cost"
+    header = (
+        "plant",
+        "horizon",
+        "bounds",
+        "steps",
+        "torchznn",
+        "IPOPT",
+        "SQP",
+        "speed-up",
+        "worst excess cost over each",
+    )
     report("A control step: median / worst, in ms", header, rows)
 
 
