@@ -30,7 +30,7 @@ def checkpoint():
     plant = tz.Plant(lambda y, u: u - y, 1, 1, dt=0.5)
     u = torch.randn(20, 1, dtype=torch.float64).repeat_interleave(3, 0) * 2
     data = tz.Recording(plant.simulate([0.0], u), u, 0.5, output_names=["level"])
-    tz.fit(data, hidden=0, lags=1, progress=False).save("model.pt")
+    tz.fit(data, hidden=0, lags=1, feedthrough=False, regularize=False, progress=False).save("model.pt")
     return "experiment=control", "checkpoint=model.pt"
 
 

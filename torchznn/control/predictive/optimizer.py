@@ -67,6 +67,11 @@ class Point:
         return self
 
 
+def _trust(ratio: ndarray) -> ndarray:
+    """A step that gains `ratio` > 1 times its promise shows a flatter cost than was thought, with a further minimum."""
+    return np.square(np.fmin(np.fmax(2 - ratio, _LEAST_TRUST), 1.0))
+
+
 class Optimizer:
     """One optimisation, of `members` of a batch, towards `target` terms, with an `offset` (B, 1, ny) on each step."""
 
@@ -91,7 +96,7 @@ class Optimizer:
         self.curved = curved and self.dynamics.input_lags == 1
         self.unstable: bool | None = None
         self.dense = False
-        #: The share of the remaining fall in cost that a step's promise is taken to be.
+        #: The share of the remaining fall in cost that a step's promise is taken to be; damping lowers it.
         self.trust: ndarray | float = 1.0
 
     def take(self, chosen: ndarray) -> Self:
@@ -176,9 +181,7 @@ class Optimizer:
             further = step.promise_after(stages[..., : d.nu].reshape(size, -1), gradient)
         else:
             further = np.full(size, np.nan)
-        # A step that gains more than it promised shows that the cost is flatter than thought, and its minimum
-        # further. Damping makes promises smaller too.
-        self.trust = np.square(np.fmin(np.fmax(2 - ratio, _LEAST_TRUST), 1.0))
+        self.trust = _trust(ratio)
         if count_nonzero(self.damping):
             self.trust = np.where(self.damping, _LEAST_TRUST**2, self.trust)
             self.damping, self.blocked = adapt(self.damping, ratio), self.blocked & ~(ratio > 0.75)
@@ -197,7 +200,7 @@ class Optimizer:
     def _propose(self, point: Point) -> tuple[Step, ndarray, ndarray]:
         """The linearised problem, the change of the terms that solves it, and the fall in cost that this promises."""
         stages, nu = self.stages, self.dynamics.nu
-        bend = self._second_order(point) if self.curved and not self.unstable else None
+        whole, bend = self._second_order(point) if self.curved and not self.unstable else (None, None)
         arguments = stages, point.jacobians, self._damped(bend, self.damping), point.gradient
         step: Step
         if self.dense:
@@ -209,10 +212,13 @@ class Optimizer:
             step = BandedStep(*arguments)
             change = self._solve(step, point.terms)
         promise = point.cost - stages.cost(point.terms + change, self.target)[0]
-        if bend is not None:
+        if whole is not None and bend is not None:
             inputs = change.reshape(len(change), stages.horizon, -1)[..., :nu]
-            squares = inputs[..., None] * inputs[..., None, :]
-            promise -= 0.5 * dot(bend.reshape(len(bend), -1), squares.reshape(len(bend), -1))
+            squares = (inputs[..., None] * inputs[..., None, :]).reshape(len(bend), -1)
+            promise -= 0.5 * dot(bend.reshape(squares.shape), squares)
+            if isinstance(self.trust, ndarray):
+                dropped = 0.5 * dot((bend - whole).reshape(squares.shape), squares)
+                self.trust = np.fmin(self.trust, _trust(1 + dropped / promise))
         return step, change, promise
 
     def _totals(self, point: Point) -> ndarray:
@@ -237,17 +243,17 @@ class Optimizer:
             return step.solve(step.gradient)
         return Programme(step, step.bounds.edges - SIDES * terms, self.stiffness, self.curvature).solve()
 
-    def _second_order(self, point: Point) -> ndarray:
-        """The convex part of the curvature (B, H, nu, nu) that the model's bend in its input adds to the cost.
+    def _second_order(self, point: Point) -> tuple[ndarray, ndarray]:
+        """The curvature (B, H, nu, nu) that the model's bend in its input adds to the cost, and its convex part.
 
         Where the reference is out of reach, this term outweighs the move weight, and without it steps overshoot.
         """
         nu = self.dynamics.nu
         blocks = (self._totals(point)[:, :, None, nu:] @ point.bends).reshape(len(point.cost), -1, nu, nu)
         if nu == 1:
-            return np.maximum(blocks, 0.0)
+            return blocks, np.maximum(blocks, 0.0)
         values, vectors = np.linalg.eigh(np.where(np.isfinite(blocks), blocks, 0.0))
-        return vectors * np.maximum(values, 0)[..., None, :] @ vectors.swapaxes(-1, -2)
+        return blocks, vectors * np.maximum(values, 0)[..., None, :] @ vectors.swapaxes(-1, -2)
 
     def _settle(
         self, path: ndarray, accuracy: float, moved: ndarray | None = None, rival: ndarray | None = None, tries: int = 1
