@@ -15,7 +15,7 @@ from torchznn.learning import OrbitTransfer, prepare
 
 DT, NEURONS, SAMPLES = 0.1, 41, 2000
 TARGETS = (1e-4, 1e-5, 1e-6, 1e-7)
-BUDGET = 20.0
+BUDGET = 15.0
 
 #: One step of training, and the mean derivatives (N, 4) at states and inputs (N, 5).
 Trainee = tuple[Callable[[], object], Callable[[Tensor], Tensor]]

@@ -155,7 +155,9 @@ class Training:
         if self.options.windows is None and length < min(_FIRST_TO_COUNT, self.lengths[-1]):
             wanted //= 3
         rows = max(min(wanted, _OVERLAP * self._usable), 4 * length)
-        draw = self.records.starts_with_peaks if 1.5 * rows < self._usable else self.records.starts
+        # Peaks would only bias a linear model, which cannot bend to them.
+        peaks = 1.5 * rows < self._usable and self.model.settings["hidden"] != [0]
+        draw = self.records.starts_with_peaks if peaks else self.records.starts
         return draw(self.model.history, length, rows, self._generator(1, self.state.stage))
 
     def _begin_stage(self, optimizer: torch.optim.Optimizer) -> None:
