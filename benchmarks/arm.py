@@ -12,7 +12,7 @@ from torch import Tensor
 
 import torchznn as tz
 from benchmarks.common import best_time, report, setup, timed
-from torchznn.control.arm import Circle
+from torchznn.control.arm import Circle, Waypoints
 
 ROBOTS = {
     "Panda": ("panda.urdf", "panda_hand_tcp", [0, -0.6, 0, -2.2, 0, 1.7, 0.8]),
@@ -74,6 +74,9 @@ def main() -> None:
             paths.append(
                 follow("Panda, position, joint 1 at a limit", held, Circle(arm.position(q0), 0.15, 10, "yx"), q0)
             )
+            times, start = torch.linspace(0, 10, 1001, dtype=torch.float64), arm.position(q0)
+            recording = Waypoints(times, start + (Circle(start, 0.1, 10)(times) - start).round(decimals=4))
+            paths.append(follow("Panda, 1,001 waypoints rounded to 0.1 mm", arm, recording, q0))
         peer = damped_least_squares(folder / file, end_link)
         for task, batch in (("pose", ()), ("position", ()), ("pose", (1000,))):
             q = arm.as_joints(q0).expand(*batch, -1).contiguous()

@@ -37,6 +37,14 @@ def test_a_urdf_starts_on_the_first_waypoint(run_task, shared_data):
     assert tz.load(folder / "motion.npz").position[-1].tolist() == pytest.approx([0.4, 0.1, 0.3], abs=1e-6)
 
 
+def test_a_chosen_start_keeps_the_elbow_above_ground_and_its_reach_is_named(run_task, shared_data):
+    Path("path.csv").write_text("t,x,y,z\n0,0.4,0,0.3\n3,1.3,0.2,0.3\n")
+    urdf = shared_data / "robots" / "ur5_robot.urdf"
+    with pytest.raises(tz.SolverError, match="out of reach") as caught:
+        run_task("simulate", "experiment=arm", f"urdf={urdf}", "end_link=tool0", "waypoints=path.csv", "points=11")
+    assert caught.value.partial.skeleton[0, :, 2].min() >= 0
+
+
 @pytest.mark.parametrize(
     "text",
     [

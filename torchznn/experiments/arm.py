@@ -77,8 +77,9 @@ def choose_start(arm: Arm, target: Tensor | None, rows: int, seed: int) -> Tenso
     room = (torch.minimum(q - arm.lower, arm.upper - q) / (high - low)).nan_to_num(1.0).amin(1).clamp(max=0.2)
     # A planar arm has singular values that are zero everywhere, so each counts up to a floor.
     agility = (torch.linalg.svdvals(arm.jacobian(q)[:, :rows]) + 1e-3).log().sum(1)
-    height = (arm.position(q)[:, 2] / arm.reach).clamp(max=0.25)
-    return q[(agility + (room + 1e-3).log() + 4 * height - missed).argmax()]
+    heights = arm.kinematics(host=False).frames(q)[:, 2, 3::4] / arm.reach
+    clearance = 4 * heights[:, -1].clamp(max=0.25) + 100 * heights.amin(1).clamp(max=0)
+    return q[(agility + (room + 1e-3).log() + clearance - missed).argmax()]
 
 
 def follow(config: DictConfig, run: Run) -> Metrics:

@@ -134,7 +134,7 @@ def _require_clear(table: Table, columns: dict[str, tuple[int, float | None]], u
                 f"The column {doubtful[0]!r:.80} of {table.file} may belong to the path, but has none of the names "
                 f"{_NAMES}. Rename it, or remove it."
             )
-    for names in ("xyz", _EULER):
+    for names in (("x", "y", "z"), _EULER):
         factors = {columns[name][1] for name in names if name in columns}
         if None in factors and factors - {None, 1.0}:
             raise InputError(f"{table.file} names a unit for only some of {', '.join(names)}; name it for each.")

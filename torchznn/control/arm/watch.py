@@ -97,7 +97,7 @@ class Watch:
             if names := [steering.joint_names[index] for index in np.flatnonzero(chosen)]:
                 causes.append(f"the {kind} limit holds {', '.join(names)}")
         least = np.linalg.svd(reading.J[member] / steering.scale[:, None], compute_uv=False)[-1]
-        if not causes or least < 0.05:
+        if not causes or least < 0.1:
             causes.append("the path is out of reach, or near a singularity")
         return "; ".join(causes)
 
