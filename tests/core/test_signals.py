@@ -44,7 +44,7 @@ def test_value_and_derivative(source):
         assert close(tz.as_signal(source).derivative(1.0)[0, 0], math.cos(1), 1e-11)
 
 
-@pytest.mark.parametrize("speed", [1e-3, 1.0, 300.0, 1e5])
+@pytest.mark.parametrize("speed", [1e-3, 1.0, 300.0, 256 * math.pi, 1e5, 1e9])
 def test_differences_find_the_time_scale(speed):
     signal = tz.as_signal(lambda t: math.sin(speed * float(t)))
     assert close(signal.derivative(T / speed) / speed, T.cos(), 1e-9)
@@ -173,3 +173,18 @@ def test_late_sample_times_survive_float32():
 def test_bad_signals(call, message):
     with pytest.raises(tz.InputError, match=message):
         call()
+
+
+def test_a_tensor_literal_keeps_its_gradient():
+    x = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    signal = tz.as_signal(lambda t: torch.tensor([[x * torch.sin(t), 1], [0, x]]))
+    (signal(1.0).sum() + signal.derivative(1.0).sum()).backward()
+    assert x.grad.item() == pytest.approx(math.sin(1) + 1 + math.cos(1))
+    with pytest.warns(UserWarning, match="they stop there"):
+        tz.as_signal(lambda t: math.sin(x * t))
+
+
+def test_samples_load_with_their_times():
+    signal = tz.Sampled(T, T)
+    signal.load_state_dict(tz.Sampled(2 * T, T).state_dict())
+    assert signal(5.0).item() == pytest.approx(2.5)

@@ -122,6 +122,56 @@ def test_a_short_pulse_is_not_missed(method):
     assert sol.y[-1].item() == pytest.approx((1 - math.exp(-0.01)) * math.exp(-4.99), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "B",
+    [
+        [["atan2(sin(t), cos(t))"]],
+        [["abs(t - 1.03)/(t - 1.03)"]],
+        lambda t: (t % 0.33).view(1, 1),
+        lambda t: (torch.sin(3 * t) + 0.001 * (t > 2.03).to(t)).view(1, 1),
+        lambda t: [[(1.0, 3.0, 2.0)[int(t / 1.7)]]],
+    ],
+)
+def test_undeclared_jumps_are_found(B):
+    model, t = tz.GZNN(tz.MatrixEquation([[1]], B), 2.0), grid(4.0, 41, start=0.01)
+    fast = tz.solve(model, None, t)
+    assert fast.stats["method"] == "error coordinates"
+    assert gap(fast.y, tz.solve(model, None, t, method="dopri5").y) < 1e-5
+
+
+def test_samples_inside_functions_keep_their_span():
+    samples = tz.Sampled(grid(22.0, 101, start=20.0), grid(22.0, 101, start=20.0).sin().view(-1, 1, 1))
+    for problem in (
+        tz.MatrixEquation([[1]], lambda t: 1 * samples(t)),
+        tz.Equation(lambda t, x: x - samples(t), (1, 1)),
+    ):
+        assert tz.solve(tz.ZNN(problem), None, [20.0, 22.0]).y[-1].item() == pytest.approx(math.sin(22), abs=1e-7)
+        with pytest.raises(tz.InputError, match="from t = 20 to 22"):
+            tz.solve(tz.ZNN(problem), None, [20.0, 25.0])
+
+
+def test_samples_of_a_turning_null_space_keep_their_rank():
+    exact, t = turning(), grid(3.0, 201)
+    sol = tz.solve(tz.DZNN(tz.MatrixEquation(tz.Sampled(t, exact.A(t)), exact.B)), None, [0.01, 3.0], rtol=1e-6)
+    assert gap(sol.y[-1], least_squares(exact, 3.0)) < 1e-5
+
+
+def test_a_change_of_precision_keeps_imaginary_parts():
+    model = tz.GZNN(tz.MatrixEquation(torch.tensor([[2 + 1j]]), [[1]])).to(torch.float64)
+    assert tz.solve(model, None, [0.0, 5.0]).y[-1].item() == pytest.approx(0.4 - 0.2j, abs=1e-12)
+
+
+def test_gnn_on_a_nearly_singular_constant_matrix():
+    turn = torch.linalg.qr(torch.randn(2, 2, dtype=torch.float64))[0]
+    model = tz.GNN(tz.MatrixEquation(turn * torch.tensor([1, 1e-13]) @ turn.T, [[1], [2]]))
+    assert gap(tz.solve(model, None, grid(1.0)).y, tz.solve(model, None, grid(1.0), method="dopri5").y) < 1e-7
+
+
+def test_a_root_of_a_flat_stretch_has_a_derivative():
+    sol = tz.solve(tz.GZNN(tz.MatrixEquation([[1]], [["max(0, t - 1)^0.5"]])), [[0.0]], [0.0, 0.9], method="dopri5")
+    assert sol.y.abs().max() == 0
+
+
 def test_the_rank_may_change_at_a_jump():
     problem = tz.MatrixEquation([[1, 0], [0, "step(1 - t)"]], [[1], [2]])
     assert gap(tz.solve(tz.DZNN(problem, 20.0), None, [0.0, 0.99, 2.0]).y[1:], [[[1], [2]], [[1], [0]]]) < 1e-6
@@ -129,11 +179,11 @@ def test_the_rank_may_change_at_a_jump():
 
 @ROUTES
 def test_a_pole_in_the_right_hand_side_is_never_a_wrong_number(method):
-    try:
-        sol = tz.solve(tz.GZNN(tz.MatrixEquation([[1]], [["1/(t - 1.03)"]]), 40.0), None, grid(2.0), method=method)
-    except tz.SolverError as error:
-        assert error.time == pytest.approx(1.03, abs=1e-3)
-        sol = error.partial
+    with pytest.raises(tz.SolverError, match="pole") as caught:
+        tz.solve(tz.GZNN(tz.MatrixEquation([[1]], [["1/(t - 1.03)"]]), 40.0), None, grid(2.0), method=method)
+    assert caught.value.time == pytest.approx(1.03, abs=1e-3)
+    sol = caught.value.partial
+    assert len(sol.t) == 11
     assert gap(sol.y[6:, 0, 0], 1 / (sol.t[6:] - 1.03)) < 1e-5
 
 
@@ -162,6 +212,9 @@ def solve(A, B, C=None, kind=tz.GZNN, y0=None, **law):
         (lambda: solve([[1]], [["sqrt(1.5 - t)"]]), r"B is nan in entry \(0, 0\) at t = 1.5"),
         (lambda: solve([[1]], lambda t: [[math.sqrt(1.5 - t)]]), "B is a function that fails at t = 1.5"),
         (lambda: solve(tz.Sampled([0, 1], np.ones((2, 1, 1))), [[1]]), "A has samples from t = 0 to 1"),
+        (lambda: solve([[1, 0], [0, "sqrt(1.5 - t) + 1"]], [[1], [1]]), r"A is nan in entry \(1, 1\)"),
+        (lambda: tz.solve(tz.Inverse([[1]]), None, [0, 1]), "such as tz.ZNN"),
+        (lambda: tz.solve(lambda t, y: [1, 2, 3], [0, 0], [0, 1]), "must have the shape of y"),
         (lambda: solve([["2t"]], [[1]]), r"A\[0, 0\] has the bad formula '2t'"),
         (lambda: solve([[1]], [[1]], gain=0), "gain must be positive"),
         (lambda: solve([[1]], [[1]], gain=[1, -2]), "gain must be positive.*-2"),

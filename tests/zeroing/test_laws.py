@@ -194,3 +194,17 @@ def test_random_noise_is_seeded_and_has_its_statistics():
     assert first.std().item() == pytest.approx(2.0, rel=0.1)
     power = torch.fft.rfft((first[:, 0] - 1) * torch.hann_window(len(t))).abs() ** 2
     assert power[1050:].sum() < 1e-8 * power.sum()
+
+
+def test_a_module_in_float32_serves_as_an_activation():
+    assert (
+        gap(scalar([1.0, -1.0], [0, 1.0], gain=2.0, activation=torch.nn.PReLU())[-1], [math.exp(-2), -math.exp(-0.5)])
+        < 1e-9
+    )
+
+
+def test_an_integral_gain_cannot_appear_unnoticed():
+    model = tz.ZNN(configured("inverse"))
+    model.load_state_dict(tz.ZNN(configured("inverse"), integral_gain=25.0).state_dict())
+    with pytest.raises(tz.InputError, match="no state for it"):
+        tz.solve(model, None, [0, 1])

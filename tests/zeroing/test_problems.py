@@ -222,3 +222,45 @@ def test_branches_that_nearly_touch_are_kept_apart(distance, points):
     problem, t = tz.Equation(lambda t, x: x**2 - (t - 1) ** 2 - distance**2, 2), grid(2.3, points)
     sol = tz.solve(tz.ZNN(problem), [math.hypot(1, distance)] * 2, t)
     assert gap(sol.y[:, 0], ((t - 1) ** 2 + distance**2).sqrt()) < 1e-5
+
+
+@pytest.mark.parametrize(("cost", "size"), [(1, 1e-8), (1, 1e8), (1e-8, 1), (1e8, 1), (1e6, 1e-5)])
+@pytest.mark.parametrize("constrained", [True, False])
+def test_a_program_in_any_units(cost, size, constrained):
+    limits = {"C": [[1, 0], [0, 1]], "d": [size, 1e20]} if constrained else {"A": [[1, 0]], "b": [size]}
+    pull = [f"-{2 * cost * size}*cos(t)", f"-{2 * cost * size}*sin(t)"]
+    problem, t = tz.QuadraticProgram(cost * np.eye(2), pull, **limits), grid(4.0)
+    expected = torch.stack([(2 * t.cos()).clamp(max=1) if constrained else t**0, 2 * t.sin()], 1)
+    sol = tz.solve(tz.ZNN(problem, 20.0), None, t)
+    assert gap(problem.solution(t) / size, expected) < 1e-8
+    assert gap(sol.y[6:] / size, expected[6:]) < 1e-8
+    assert sol.stats["evaluations"] < 3000
+
+
+def test_programs_without_a_minimum_are_refused():
+    for problem in (
+        tz.QuadraticProgram([[1, 0], [0, 0]], [1, 1]),
+        tz.QuadraticProgram(np.eye(2), [1, 1], A=[[1, 0], [1, 0]], b=[0, 1]),
+        tz.QuadraticProgram([["1.03 - t", 0], [0, 1]], [0, 1], C=[[1, 0], [-1, 0]], d=[1, 1]),
+    ):
+        with pytest.raises(tz.TorchZNNError, match="infeasible|semidefinite"):
+            tz.solve(tz.ZNN(problem), None, [0.0, 2.0])
+
+
+def test_a_programs_own_solution_has_no_residual():
+    problem = configured("quadratic")
+    assert problem.residual(grid(3.0), problem.solution(grid(3.0))).max() < 1e-7
+
+
+def test_an_equation_feels_the_jumps_of_signals_that_it_calls():
+    pulse = tz.as_signal("step(t - 2.01)*step(2.02 - t)")
+    sol = tz.solve(tz.ZNN(tz.Equation(lambda t, x: x - pulse(t), 1), 1.0), [0.0], [0.0, 5.0])
+    assert sol.y[-1].item() == pytest.approx((1 - math.exp(-0.01)) * math.exp(-2.98), rel=1e-6)
+
+
+@pytest.mark.parametrize(("name", "scale", "method"), [("GZNN", 1e8, "dopri5"), ("NZNNV2", 1e-8, "auto")])
+def test_coefficients_in_any_units(name, scale, method):
+    A, B = wave(*tame(3, 2)), wave(*tame(3, 2))
+    problem = tz.MatrixEquation(lambda t: scale * A(t), B)
+    sol = tz.solve(getattr(tz, name)(problem, 20.0), None, [0.0, 4.0], method=method)
+    assert gap(sol.y[-1] * scale, problem.solution(4.0) * scale) < 1e-6

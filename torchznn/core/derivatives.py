@@ -1,6 +1,7 @@
 """Time derivatives of signals: exact where torch can see the function, by differences where it cannot."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 # Where the time lies in a stencil of seven points: in the middle, first or last.
 _CENTRES = (3, 0, 6)
 _FIRST_STEP = 2.0**-7
-_REFINEMENTS = 10
+_REFINEMENTS = 18
+# Uneven, so that no period fits all the gaps, and in 256ths, so that adding them to a time is exact.
+_PLACES = np.array([0, 283, 494, 777, 1006, 1309, 1536]) / 256
 
 
 def has_other_leaves(values: Sequence[Tensor], own: Sequence[Tensor]) -> bool:
@@ -56,49 +59,64 @@ def exact_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> li
 
 
 @functools.cache
-def _weights(centre: int) -> Tensor:
-    """Rows over the stencil: the derivative to sixth order, its distance from the fourth-order one, and roughness.
+def _stencil(centre: int) -> tuple[Tensor, Tensor]:
+    """Seven offsets, and three rows of weights on them.
 
-    The last is the sixth difference, which alone sees a kink in the middle of the stencil.
+    The rows give the derivative to sixth order, its distance from the fourth-order one, and the sixth difference,
+    which alone sees a kink in the middle.
     """
-    offsets = np.arange(7.0) - centre
-    rows = np.zeros((2, 7))
-    for row, size in zip(rows, (7, 5), strict=True):
+    offsets = _PLACES - _PLACES[centre]
+    rows = np.zeros((3, 7))
+    for row, size, order in zip(rows, (7, 5, 7), (1, 1, 6), strict=True):
         nearest = np.argsort(np.abs(offsets))[:size]
-        row[nearest] = np.linalg.solve(np.vander(offsets[nearest], increasing=True).T, np.eye(size)[1])
-    return torch.from_numpy(np.stack([rows[0], rows[0] - rows[1], np.diff(np.eye(7), 6)[:, 0] / 64]))
+        row[nearest] = np.linalg.solve(np.vander(offsets[nearest], increasing=True).T, np.eye(size)[order])
+    weights = np.stack([rows[0], rows[0] - rows[1], rows[2] / np.abs(rows[2]).sum()])
+    return torch.from_numpy(offsets), torch.from_numpy(weights)
 
 
-def difference_rate(function: Callable[[Tensor], Tensor], t: Tensor, eps: float) -> Tensor:
+def _estimate(
+    function: Callable[[Tensor], Tensor], t: Tensor, eps: float, step: float, centre: int
+) -> tuple[Tensor, ...]:
+    """The derivative from one stencil, its error, and whether that is as small as it can be."""
+    offsets, weights = _stencil(centre)
+    values = function((offsets.to(t)[:, None] * step + t).flatten())
+    flat = values.reshape(7, -1)
+    rate, *gaps = (weights.to(flat) @ (flat - flat[centre]) / step).view(3, len(t), -1)
+    with torch.no_grad():
+        noise = (2 if centre == 3 else 30) * eps * flat[centre].view_as(rate).abs().amax(1) / step
+        error = torch.cat(gaps, 1).abs().amax(1) + noise
+        # The gap is the error of the lower order; that of the higher is about its power 1.5.
+        settled = error <= 4 * noise + eps**0.5 * rate.abs().amax(1)
+    return rate.view(len(t), *values.shape[1:]), error.to(t.dtype), settled
+
+
+def _steps(eps: float, first: float | None = None) -> list[float]:
+    return [(first or _FIRST_STEP * (8 if eps > 1e-10 else 1)) / 4**level for level in range(_REFINEMENTS)]
+
+
+def time_scale(function: Callable[[Tensor], Tensor], t: Tensor, eps: float) -> float | None:
+    """The step from which `difference_rate` should start for this function, judged at the times `t`."""
+    return next((step for step in _steps(eps) if _estimate(function, t, eps, step, 3)[2].any()), None)
+
+
+def difference_rate(function: Callable[[Tensor], Tensor], t: Tensor, eps: float, first: float | None = None) -> Tensor:
     """The derivative at times `t` (T,) of a function whose values (T, ...) carry a rounding error `eps`.
 
-    The step shrinks until two orders agree. One-sided stencils take over beside a jump or a kink, and
+    The step shrinks from `first` until two orders agree. One-sided stencils take over beside a jump or a kink, and
     at the end of the function's domain, where it must return NaN.
     """
     pending = torch.arange(len(t), device=t.device)
     best_error = torch.full_like(t, torch.inf)
-    best: Tensor | None = None
-    first = _FIRST_STEP * (8 if eps > 1e-10 else 1)
-    for level in range(_REFINEMENTS):
-        step = first / 4**level
-        for centre in _CENTRES:
-            offsets = torch.arange(-centre, 7 - centre, dtype=t.dtype, device=t.device) * step
-            values = function((offsets[:, None] + t[pending]).flatten())
-            flat = values.reshape(7, -1)
-            rate, *gaps = (_weights(centre).to(flat) @ (flat - flat[centre]) / step).view(3, len(pending), -1)
-            if best is None:
-                best = rate.new_full((len(t), rate.shape[1]), torch.nan)
-            with torch.no_grad():
-                size = flat[centre].view_as(rate).abs().amax(1)
-                noise = (2 if centre == 3 else 30) * eps * size / step
-                error = torch.cat(gaps, 1).abs().amax(1) + noise
-                better = error < best_error[pending]
-                best_error[pending[better]] = error[better].to(t.dtype)
-                # The gap is the error of the lower order; that of the higher is about its power 1.5.
-                settled = error <= 4 * noise + eps**0.5 * rate.abs().amax(1)
-            best = best.index_put((pending[better],), rate[better])
-            pending = pending[~settled]
-            if not len(pending):
-                return best.view(len(t), *values.shape[1:])
-    assert best is not None
-    return best.view(len(t), *values.shape[1:])
+    best: Any = None
+    for step, centre in itertools.product(_steps(eps, first), _CENTRES):
+        rate, error, settled = _estimate(function, t[pending], eps, step, centre)
+        if best is None:
+            best = torch.full_like(rate, torch.nan)
+        better = (error < best_error[pending]) | settled
+        best_error[pending[better]] = error[better]
+        best = best.index_put((pending[better],), rate[better])
+        # Below about a thousand roundings of the time, a step measures only those.
+        pending = pending[~settled & (t[pending].abs() * 1e-12 < step)]
+        if not len(pending):
+            break
+    return best

@@ -22,10 +22,17 @@ class InputError(TorchZNNError, ValueError):
     """
 
 
+class OutsideSamples(InputError):
+    """A time at which a sampled signal has no value. `span` is where it has."""
+
+    span: tuple[float, float]
+
+
 class SolverError(TorchZNNError):
     """A computation that could not be finished correctly.
 
-    The `message` names the cause. `time` is where it stopped and `partial` is the result up to there; either may be None.
+    The `message` names the cause. `time` is where it stopped and `partial` is the result up to there; either
+    may be None.
 
     >>> error = tz.SolverError("The state is not finite", time=0.5)
     >>> error.time, error.partial

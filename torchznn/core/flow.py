@@ -33,6 +33,7 @@ class Settings:
     least_steps: int = 40
     breakpoints: tuple[float, ...] = ()
     progress: Callable[[float], None] | None = None
+    atol_given: bool = True
 
 
 @dataclass(frozen=True)

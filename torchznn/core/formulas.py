@@ -205,11 +205,16 @@ class Formula(Signal):
             where = f"{name}{list(index)}" if index else name
             raise InputError(f"{where} has the bad formula {entry!r:.80}: {error}.") from None
 
-    def values(self, t: Tensor) -> Tensor:
+    def require_finite(self, t: Tensor, values: Tensor) -> None:
+        if not values.isfinite().all():
+            # The dense product spreads one term's NaN over all entries.
+            super().require_finite(t, self.values(t, dense=False))
+
+    def values(self, t: Tensor, dense: bool = True) -> Tensor:
         known: dict[tuple, Tensor] = {}
         basis = torch.stack([torch.ones_like(t), *(evaluate_term(term, t, known) for term in self.terms)], dim=-1)
         dtype = torch.promote_types(basis.dtype, self._cells[2].dtype)
-        if self._dense is not None:
+        if dense and self._dense is not None:
             self._dense = self._dense.to(t.device, dtype)
             flat = basis.to(dtype) @ self._dense
         else:
@@ -222,10 +227,10 @@ class Formula(Signal):
         found = super().breakpoints(start, stop)
         if self._switches and start < stop:
             margin = (stop - start) * 1e-6
-            grid = torch.linspace(start - margin, stop + margin, 20_001, dtype=torch.float64, device="cpu")
+            grid = np.linspace(start - margin, stop + margin, 20_001)
             for term in self._switches:
-                switch = functools.partial(lambda term, t: evaluate_term(term, t, {}).nan_to_num(), term)
-                found += locate_jumps(switch, grid, switch(grid))
+                switch = functools.partial(lambda term, t: evaluate_term(term, torch.from_numpy(t), {}).numpy(), term)
+                found += locate_jumps(switch, grid, np.nan_to_num(switch(grid)))[0]
         return found
 
     @functools.cached_property

@@ -166,7 +166,7 @@ class _Run:
         return SolverError(f"{self.method} stopped at t = {self.now:.6g}: {cause}. {advice}", self.now)
 
 
-_SINGULAR = "The system has a pole or overflows there, or a coefficient is not finite."
+_SINGULAR = "The system has a pole there, or a coefficient or an activation overflows or is not finite."
 _SLOW = (
     "The system is near a pole, chatters or is stiff there. Loosen rtol, raise max_steps, "
     f"or try method='{STIFF_METHOD}'."

@@ -1,5 +1,7 @@
 """Signals given by samples."""
 
+import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +12,7 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from torchznn.core.errors import InputError
+from torchznn.core.linalg import Factor
 from torchznn.core.signals import Signal
 from torchznn.core.tensors import as_tensor, as_times, count, keep, own_dtype
 
@@ -75,10 +78,15 @@ class Sampled(Signal):
             name=name,
         )
         keep(self, "samples", samples)
+        self._wanted_degree = count(degree, "degree")
+        self._lay_knots(grid)
+
+    def _lay_knots(self, grid: np.ndarray) -> None:
+        samples, name = self.samples, self.name
         self.span = (float(grid[0]), float(grid[-1]))
         edges = [grid[0], *sorted({t for t in self.declared if grid[0] < t < grid[-1]}), grid[-1]]
         pieces = np.split(grid, np.searchsorted(grid, edges[1:-1]))
-        self.degree = min(count(degree, "degree"), min(map(len, pieces)) - 1)
+        self.degree = min(self._wanted_degree, min(map(len, pieces)) - 1)
         if self.degree < 1:
             raise InputError(f"{name} needs at least two samples, and two between any two breakpoints.")
         knots = [np.full(self.degree + 1, edges[0])]
@@ -93,6 +101,13 @@ class Sampled(Signal):
         self.max_step = self._longest_safe_step(samples.detach())
         self._cache: tuple[tuple, Tensor] | None = None
 
+    def get_extra_state(self) -> Tensor:
+        return torch.from_numpy(self._grid.copy())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.__dict__.pop("rank_noise", None)
+        self._lay_knots(as_times(state, "times").cpu().numpy())
+
     def _longest_safe_step(self, samples: Tensor) -> float:
         """The widest spacing at which no sample stands out from the chord of its neighbours."""
         flat = samples.reshape(len(samples), -1)
@@ -101,6 +116,20 @@ class Sampled(Signal):
         while len(flat) >= 3 and not ((flat[1:-1] - (flat[:-2] + flat[2:]) / 2).abs() > tolerance).any():
             flat, step = flat[::2], 2 * step
         return step
+
+    @functools.cached_property
+    def rank_noise(self) -> float:
+        """If the samples are matrices of deficient rank, the share by which the spline between them strays from it."""
+        rows = np.unique(np.linspace(0, len(self._grid) - 2, 256).round().astype(int))
+        with torch.no_grad():
+            rank = Factor(self.samples[rows[:: math.ceil(len(rows) / 8)].tolist()]).rank.amax(0)
+            if (rank == min(self.shape[-2:])).all():
+                return 0.0
+            middles = torch.from_numpy((self._grid[rows] + self._grid[rows + 1]) / 2).to(self.device)
+            values = torch.linalg.svdvals(self.values(middles))
+            extra = torch.arange(values.shape[-1], device=self.device) >= rank[..., None]
+            # Beyond this the samples are too far apart to say that the rank is kept.
+            return min(float((values * extra / values[..., :1]).nan_to_num().max()), 1e-4)
 
     def _coefficients(self) -> Tensor:
         samples = self.samples

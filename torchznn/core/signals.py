@@ -1,19 +1,34 @@
 """Signals: values that depend on time, and know their own derivative."""
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchznn.core.derivatives import exact_jets
-from torchznn.core.errors import InputError
-from torchznn.core.tensors import as_tensor, cast, keep, own_dtype
+from torchznn.core.errors import InputError, OutsideSamples
+from torchznn.core.tensors import KeepsComplex, as_tensor, cast, keep, own_dtype, time_list
+
+_CALLED: contextvars.ContextVar[list["Signal"] | None] = contextvars.ContextVar("called", default=None)
 
 
-class Signal(nn.Module):
+@contextlib.contextmanager
+def signals_called() -> Iterator[list["Signal"]]:
+    """Collects the signals that a user's function calls, whose jumps are then known to be its own."""
+    called: list[Signal] = []
+    token = _CALLED.set(called)
+    try:
+        yield called
+    finally:
+        _CALLED.reset(token)
+
+
+class Signal(KeepsComplex):
     """A value s(t) of a fixed `shape`. Build one with `as_signal`, or subclass this and write `values`.
 
     Calling it with a time gives `shape`, and with times (T,) gives (T, *shape). Times are float64
@@ -39,6 +54,8 @@ class Signal(nn.Module):
     span = (-math.inf, math.inf)
     #: The longest step that a solver can take without stepping over a feature.
     max_step = math.inf
+    #: The relative rounding error of the values.
+    eps = 2.3e-16
     _like: Tensor
 
     def __init__(
@@ -55,7 +72,7 @@ class Signal(nn.Module):
         self.shape = tuple(shape)
         self.is_complex = is_complex
         self.name = name
-        self.declared = as_tensor(list(breakpoints), "breakpoints", torch.float64, real=True).flatten().tolist()
+        self.declared = time_list(breakpoints)
         self._adaptable = dtype is None
         # Follows `.to()`, so that signals without tensors of their own move too.
         like = torch.empty(0, dtype=dtype or torch.float64, device=device or "cpu")
@@ -94,10 +111,12 @@ class Signal(nn.Module):
         margin = slack * (last - first)
         if start < first - margin or stop > last + margin:
             asked = f"t = {start:.10g}" if start == stop else f"times from {start:.10g} to {stop:.10g}"
-            raise InputError(
-                f"{self.name} has samples from t = {first:.10g} to {last:.10g}, but {asked} lie outside "
-                "them. Ask for times inside the samples, or give more samples."
+            error = OutsideSamples(
+                f"{self.name} has samples from t = {first:.10g} to {last:.10g} only, but is needed at {asked}. "
+                "Ask for times inside the samples, or give more samples."
             )
+            error.span = self.span
+            raise error
 
     def require_finite(self, t: Tensor, values: Tensor) -> None:
         """Refuse NaN and infinity among `values` (T, ...), naming the first time and entry."""
@@ -119,10 +138,13 @@ class Signal(nn.Module):
         return self._shaped(self.jet(times.reshape(-1))[1], times)
 
     def _times(self, t: Any) -> Tensor:
+        if (called := _CALLED.get()) is not None and self not in called:
+            called.append(self)
         times = as_tensor(t, "t", torch.float64, self.device, finite=False, real=True)
-        # Inside a user's vmapped function the times cannot be read; `solve` has checked the span then.
-        if math.isfinite(self.span[1]) and times.numel() and not torch._C._functorch.is_batchedtensor(times):
-            self.require_span(float(times.detach().min()), float(times.detach().max()))
+        if math.isfinite(self.span[1]) and times.numel():
+            # Inside a user's function the time may stand for many, which only this can read.
+            plain = torch.func.debug_unwrap(times).detach()
+            self.require_span(float(plain.min()), float(plain.max()))
         return times
 
     def _shaped(self, values: Tensor, times: Tensor) -> Tensor:
@@ -169,6 +191,8 @@ def jets(signals: Sequence[Signal], t: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [next(shared) if signal.traceable else signal.jet(t) for signal in signals]
 
 
-def signals_of(module: nn.Module) -> list[Signal]:
-    """Every signal inside a module."""
-    return [child for child in module.modules() if isinstance(child, Signal)]
+def signals_of(module: nn.Module, inner: bool = False) -> list[Signal]:
+    """Every signal inside a module; with `inner`, also those that its users' functions call."""
+    modules = list(module.modules())
+    modules += [signal for child in modules for signal in child.__dict__.get("inner", ())] if inner else []
+    return [child for child in modules if isinstance(child, Signal)]

@@ -13,12 +13,12 @@ from torchznn.core.flow import Flow, Settings
 from torchznn.core.integrate import integrate
 from torchznn.core.signals import signals_of
 from torchznn.core.solution import Solution
-from torchznn.core.tensors import as_tensor, as_times, choice, count, own_dtype, positive
+from torchznn.core.tensors import KeepsComplex, as_tensor, as_times, choice, count, own_dtype, positive, time_list
 
 TOLERANCES = {torch.float64: (1e-8, 1e-10), torch.float32: (1e-5, 1e-6)}
 
 
-class System(nn.Module):
+class System(KeepsComplex):
     """A dynamical system y' = forward(t, y) that `solve` can run.
 
     Write `forward`. Override the other methods to check a start, to report errors, or to take a better route.
@@ -71,7 +71,10 @@ class _Field(System):
         return state
 
     def forward(self, t: Tensor, y: Tensor) -> Tensor:
-        return self.function(t, y)
+        rate = as_tensor(self.function(t, y), "The value of f(t, y)", y.real.dtype, finite=False)
+        if rate.shape != y.shape and rate.numel() != 1:
+            raise InputError(f"f(t, y) must have the shape of y, {tuple(y.shape)}; it has {tuple(rate.shape)}.")
+        return rate.reshape(()).expand(y.shape) if rate.shape != y.shape else rate
 
 
 def solve(
@@ -97,7 +100,8 @@ def solve(
         method: "auto" takes the fastest route that gives the system's trajectory. The name of a torchdiffeq
             method, or "radau" for stiff systems, integrates the system's own field with that method.
         rtol: relative tolerance; 1e-8 in float64 and 1e-5 in float32 by default.
-        atol: absolute tolerance; 1e-10 in float64 and 1e-6 in float32 by default.
+        atol: absolute tolerance; 1e-10 in float64 and 1e-6 in float32 by default, and less for a zeroing
+            network whose coefficients make its unknown small.
         step_size: for a fixed-step method. Without it the step is halved until the tolerances hold.
         max_step: the longest step of an adaptive method.
         max_steps: the budget of steps for the whole run.
@@ -112,19 +116,22 @@ def solve(
     >>> sol.stats["method"], bool(sol.residual[-1] < 1e-12)
     ('error coordinates', True)
     """
-    if not callable(system):
-        raise InputError(f"solve takes a network or a function f(t, y); got {system!r:.80}.")
+    inert = not callable(system) or getattr(type(system), "forward", None) is nn.Module.forward
+    if inert and not isinstance(system, System):
+        raise InputError(
+            f"solve takes a network, such as tz.ZNN(problem), or a function f(t, y); got {type(system).__name__}."
+        )
     if not isinstance(system, System):
         system = _Field(system)
     times = as_times(t)
     start, stop = float(times[0]), float(times[-1])
-    signals = signals_of(system)
-    for signal in signals:
-        signal.require_span(start, stop)
+    signals = signals_of(system, inner=True)
+    if any(math.isfinite(signal.span[1]) for signal in signals):
+        for signal in signals_of(system):
+            signal.require_span(start, stop)
     state = system.initial_state(y0, times[0])
     lead = state if isinstance(state, Tensor) else state[0]
     default_rtol, default_atol = TOLERANCES[lead.real.dtype]
-    declared = as_tensor(list(breakpoints), "breakpoints", torch.float64, real=True).tolist()
     longest = math.inf if max_step is None else positive(max_step, "max_step")
     settings = Settings(
         method=choice(method, "method", ["auto", *SOLVERS]),
@@ -133,8 +140,12 @@ def solve(
         step_size=None if step_size is None else positive(step_size, "step_size"),
         max_steps=count(max_steps, "max_steps"),
         max_step=min([longest, *(signal.max_step for signal in signals)]),
-        breakpoints=(*declared, *(time for signal in signals for time in signal.breakpoints(start, stop))),
+        breakpoints=(
+            *time_list(breakpoints),
+            *(time for signal in signals for time in signal.breakpoints(start, stop)),
+        ),
         progress=progress,
+        atol_given=atol is not None,
     )
     solution = system.evolve(state, times.to(lead.device), settings)
     solution.t = solution.t.to(own_dtype(t) or torch.float64)

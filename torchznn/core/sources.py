@@ -9,6 +9,7 @@ from torchznn.core.errors import InputError
 from torchznn.core.formulas import Formula
 from torchznn.core.functions import Function
 from torchznn.core.signals import Constant, Signal
+from torchznn.core.tensors import time_list
 
 
 def _has_text(value: Any) -> bool:
@@ -30,7 +31,7 @@ def as_signal(value: Any, name: str = "The signal", breakpoints: Iterable[float]
     >>> pulse([1.0, 2.005]).tolist()
     [0.0, 1.0]
     """
-    breakpoints = list(breakpoints)
+    breakpoints = time_list(breakpoints)
     if isinstance(value, Signal):
         if breakpoints:
             raise InputError(f"{name} is a Signal already; give its breakpoints where it is built.")

@@ -48,7 +48,7 @@ class Stages:
             frame = self.frames[self._next]
             self._next += 1
         else:
-            frame = self.frames_at(t.detach().double()[None])[0]
+            frame = self.frames_at(t.detach().double().nan_to_num()[None])[0]
         rate = self.rate(frame, y)
         self._recent = [*self._recent[-1:], (y, rate)]
         return rate

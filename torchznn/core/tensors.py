@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,8 @@ def cast(value: Tensor, dtype: torch.dtype, device: torch.device | None = None) 
 
 def _stack(value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return value
-    if isinstance(value, list | tuple) and _holds_tensor(value):
+        return value if value.layout == torch.strided else value.to_dense()
+    if isinstance(value, list | tuple) and holds_tensor(value):
         parts = [_stack(part) for part in value]
         device = placement(*parts)[1]
         return torch.stack([part.to(device) for part in parts])
@@ -51,8 +51,8 @@ def _stack(value: Any) -> Tensor:
     return torch.from_numpy(np.array(value, order="C"))
 
 
-def _holds_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(_holds_tensor, value)))
+def holds_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(holds_tensor, value)))
 
 
 def as_tensor(
@@ -92,6 +92,15 @@ def as_times(t: Any, name: str = "t") -> Tensor:
             f"{name} must increase strictly; {name}[{i}] = {times[i]:.10g} is followed by {times[i + 1]:.10g}."
         )
     return times
+
+
+def time_list(breakpoints: Any) -> list[float]:
+    """One time, several or none, as a list."""
+    if isinstance(breakpoints, Iterable) and not isinstance(breakpoints, Tensor | np.ndarray):
+        breakpoints = list(breakpoints)
+    if breakpoints is None or (isinstance(breakpoints, list) and not breakpoints):
+        return []
+    return as_tensor(breakpoints, "breakpoints", torch.float64, real=True).flatten().tolist()
 
 
 def positive(value: Any, name: str, *, zero: bool = False) -> float:
@@ -135,6 +144,18 @@ def keep(module: nn.Module, name: str, value: Tensor | None) -> None:
         module.register_parameter(name, value)
     else:
         module.register_buffer(name, value)
+
+
+class KeepsComplex(nn.Module):
+    """A module on which `.to(dtype)` changes the precision alone; torch would drop imaginary parts."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def convert(value: Tensor) -> Tensor:
+            moved = fn(torch.view_as_real(value.resolve_conj()) if value.is_complex() else value)
+            moved = moved.real.contiguous() if moved.is_complex() else moved
+            return torch.view_as_complex(moved) if value.is_complex() else moved
+
+        return super()._apply(convert, recurse)
 
 
 class Rows:

@@ -17,7 +17,8 @@ class Coefficients:
         values: the matrices.
         rates: their time derivatives, if they were asked for.
         ranks: the ranks at the start of the run, which must not change.
-        eps: the rounding error of the least precise signal.
+        eps: the relative error of each matrix that is less exact than its dtype.
+        raw: the signals' own values.
         factors: every factorisation made so far. Their volumes tell whether a matrix turns singular.
     """
 
@@ -25,7 +26,8 @@ class Coefficients:
     values: dict[str, Tensor]
     rates: dict[str, Tensor] = field(default_factory=dict)
     ranks: dict[str, Tensor] = field(default_factory=dict)
-    eps: float = 0.0
+    eps: dict[str, float] = field(default_factory=dict)
+    raw: dict[str, Tensor] = field(default_factory=dict)
     factors: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
@@ -35,7 +37,7 @@ class Coefficients:
         """The factorisation of a coefficient, or of another `matrix` under a name that messages can use."""
         if name not in self.factors:
             rank = self.ranks.get(name) if rank is None else rank
-            self.factors[name] = Factor(self.values[name] if matrix is None else matrix, rank, self.eps)
+            self.factors[name] = Factor(self.values[name] if matrix is None else matrix, rank, self.eps.get(name, 0.0))
         return self.factors[name]
 
     def head(self) -> "Coefficients":

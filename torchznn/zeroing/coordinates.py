@@ -12,9 +12,10 @@ from torch import Tensor
 
 from torchznn.core.errors import SolverError
 from torchznn.core.flow import Segment, Settings
-from torchznn.core.functions import Function
 from torchznn.core.jumps import fingerprint, locate_jumps
 from torchznn.core.linalg import frobenius
+from torchznn.core.sampled import Sampled
+from torchznn.core.signals import values_of
 from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.error_paths import ErrorPath
 from torchznn.zeroing.problem import chunks
@@ -41,6 +42,8 @@ class ErrorCoordinates(Route):
     def run(self) -> None:
         self.stats["method"] = "error coordinates"
         self.nested = any(stage.nested for stage in self.network.stages)
+        signals = self.network.problem.signals
+        self.moving = {name: x for name, x in signals.items() if not (x.constant or isinstance(x, Sampled))}
         states = self.start
         for segment in self.segments:
             states = self._cross(segment, states)
@@ -50,7 +53,6 @@ class ErrorCoordinates(Route):
         times = watch_times(segment, outputs, self.settings, self.nested)
         repeats = np.bincount(np.searchsorted(times, outputs), minlength=len(times))
         first = {name: state[None] for name, state in start.items()}
-        opaque = any(isinstance(signal, Function) for signal in self.network.problem.signals.values())
         self.ranks = {}
         found, prints = [], []
         for chunk in chunks(len(times), self.size):
@@ -63,15 +65,26 @@ class ErrorCoordinates(Route):
                 states = {name: torch.cat([first[name], state[1:]]) for name, state in states.items()}
             self.record.add(c, states, np.repeat(np.arange(chunk.stop - chunk.start), repeats[chunk]))
             found.append(volumes(c))
-            prints += [_fingerprint(c)] if opaque else []
+            prints += [self._fingerprint([c.raw[name] for name in self.moving])] if self.moving else []
             self.stats["evaluations"] += chunk.stop - chunk.start
             self.report_progress(times[chunk.stop - 1])
             if not np.isfinite(found[-1].values).all():
                 times = times[: chunk.stop]
                 break
-        if opaque and (jumps := locate_jumps(self._trace, torch.from_numpy(times), torch.cat(prints))):
+        jumps, poles = [], []
+        if self.moving:
+            eps = max(torch.finfo(self.dtype).eps, *(signal.eps for signal in self.moving.values()))
+            jumps, poles = locate_jumps(self._trace, times, np.concatenate(prints), eps)
+        pole = min(poles, default=np.inf)
+        # A jump within rounding error of a pole belongs to it.
+        if jumps := [time for time in jumps if time < pole - 1e-9 * (times[-1] - times[0])]:
             raise Jumps(jumps)
-        self.verify(segment, times, Volumes(np.concatenate([part.values for part in found]), found[0].names))
+        known = np.concatenate([part.values for part in found])
+        before = max(int(np.searchsorted(times, pole)), 1)
+        self.verify(segment, times[:before], Volumes(known[:before], found[0].names))
+        if poles:
+            self.record.cut(int(np.searchsorted(self.times, pole)))
+            raise SolverError(f"Stopped at t = {pole:.6g}: a coefficient has a pole there.", pole)
         self.stats["evaluations"] += sum(path.evaluations for path in self.paths)
         return {name: state[-1] for name, state in states.items()}
 
@@ -93,7 +106,7 @@ class ErrorCoordinates(Route):
     def verify(self, segment: Segment, times: np.ndarray, known: Volumes) -> None:
         """Make sure that the errors fixed the states between the times too."""
         measure = functools.partial(self.volumes, work=self._recover if self.nested else None)
-        if change := first_rank_change(measure, times, known):
+        if change := first_rank_change(measure, times, known, self.nested):
             self.record.cut(int(np.searchsorted(self.times, change[0] - 1e-9 * (change[0] - segment.start))))
             raise rank_change_error(*change)
 
@@ -116,8 +129,14 @@ class ErrorCoordinates(Route):
             growth = max(growth, float(moved.nan_to_num(0, 0).max()))
         return growth
 
-    def _trace(self, t: Tensor) -> Tensor:
-        return _fingerprint(self.coefficients(t.cpu().numpy()))
+    def _fingerprint(self, values: list[Tensor]) -> np.ndarray:
+        return functools.reduce(torch.add, map(fingerprint, values)).double().cpu().numpy()
+
+    @torch.no_grad()
+    def _trace(self, times: np.ndarray) -> np.ndarray:
+        t, signals = torch.from_numpy(times).to(self.t.device), list(self.moving.values())
+        size = self.network.problem.size
+        return np.concatenate([self._fingerprint(values_of(signals, t[chunk])) for chunk in chunks(len(t), size)])
 
     def _path(self, stage: Stage, head: Coefficients, first: States, segment: Segment) -> ErrorPath:
         network = self.network
@@ -130,9 +149,7 @@ class ErrorCoordinates(Route):
         @torch.no_grad()
         def settings() -> Settings:
             # Tight enough to hold for the state that is recovered from the error.
-            return self.settings_for(
-                segment.stop - segment.start, atol=self.settings.atol / self.growth(stage, segment)
-            )
+            return self.settings_for(segment.stop - segment.start, atol=self.atol / self.growth(stage, segment))
 
         return ErrorPath(network.law, moments, start, head.t[0], settings)
 
@@ -149,7 +166,3 @@ class ErrorCoordinates(Route):
             states[stage.name] = state.expand(error.shape[0], *self.batch, -1, -1)
             states.update(zip(self.network.integrals[stage.name], integrals, strict=True))
         return states
-
-
-def _fingerprint(c: Coefficients) -> Tensor:
-    return functools.reduce(torch.add, [fingerprint(value) for value in c.values.values()]).expand(c.t.shape)

@@ -1,6 +1,7 @@
 """Any problem, from its error function alone."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from torchznn.core.derivatives import difference_rate, has_other_leaves
 from torchznn.core.errors import InputError, TorchZNNError
-from torchznn.core.functions import PROBE_TIMES, FullPrecision
+from torchznn.core.functions import FullPrecision, mode_matters, probe_times
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor
-from torchznn.core.signals import Constant
+from torchznn.core.signals import Constant, signals_called
 from torchznn.core.tensors import as_tensor, count, own_dtype
 from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.laws import Drive
@@ -52,7 +53,7 @@ class _Implicit(Stage):
                 nudge = (
                     torch.arange(1, y.shape[-2] * y.shape[-1] + 1, device=y.device).square().sin().view(y.shape[-2:])
                 )
-                nearby = self.problem.linearize(c.t[0] + 1e-3, y + 1e-2 * (1 + y.abs()) * nudge.to(y))[1]
+                nearby = self.problem.linearize(c.t[0], y + 1e-2 * (1 + y.abs()) * nudge.to(y))[1]
                 if (Factor(nearby, eps=eps).rank > factor.rank).any() or not factor.rank.all():
                     raise InputError(
                         f"The Jacobian of the error function is singular at the start, t = {c.t[0]:.6g}, so the law "
@@ -93,7 +94,7 @@ class Equation(Problem):
     """E(t, y) = 0 for any differentiable function. Its residual is ‖E‖.
 
     `tz.ZNN` follows the branch of solutions that the start leads to. The derivatives are exact where the function
-    is pure torch, and come from differences where it uses math, NumPy or `torch.tensor([...])`.
+    is pure torch, and come from differences where it uses math or NumPy.
 
     Args:
         function: E(t, y), for a 0-dim time and one unknown; batches of starts and gains are mapped over it.
@@ -128,35 +129,43 @@ class Equation(Problem):
             square = len(self.shape) == 2 and self.shape[0] == self.shape[1]
             start = (torch.eye(self.shape[0], device="cpu") if square else torch.ones(self.shape, device="cpu")).long()
         self._widen = False
-        self._probe(self.as_state(as_tensor(start, "start"), "start").reshape(-1, *self.shape)[0], start)
+        with signals_called() as self.inner:
+            self._probe(self.as_state(as_tensor(start, "start"), "start").reshape(-1, *self.shape)[0], start)
 
     def _probe(self, y: Tensor, start: Any) -> None:
         """Find the dtype and device in which the function works, and what autograd can see of it."""
-        failure: Exception | None = None
+        failures: list[Exception] = []
         devices = [y.device, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
         reals = [own_dtype(start) or torch.float64, torch.float32]
         dtypes = (
             [dtype.to_complex() for dtype in reals] if y.is_complex() else [*reals, *(x.to_complex() for x in reals)]
         )
-        trials = [(time, device, dtype) for time in PROBE_TIMES for device in devices for dtype in dtypes]
+        trials = (
+            (time + 0.0137 * width, device, dtype)
+            for time, width in probe_times(failures)
+            for device in devices
+            for dtype in dtypes
+        )
         for time, device, dtype in trials:
-            t, point = torch.tensor(time + 0.0137, dtype=torch.float64, device=device), y.to(device, dtype) * 1.0123
+            t, point = torch.tensor(time, dtype=torch.float64, device=device), y.to(device, dtype) * 1.0123
             for self._widen in (dtype.to_real() == torch.float64, False):
                 try:
                     error = self._call(t, point)
                 except Exception as raised:
-                    failure = failure or raised
+                    failures.append(raised)
                     continue
-                with contextlib.suppress(Exception):
-                    widen, self._widen = self._widen, False
-                    widen = widen and not torch.equal(error.nan_to_num(), self._call(t, point).nan_to_num())
-                self._widen = widen
+                if self._widen:
+                    self._widen, needed = False, True
+                    with contextlib.suppress(Exception):
+                        needed = mode_matters(functools.partial(self._call, t, point))
+                    self._widen = needed
                 self.error_shape = tuple(error.shape)
                 value = as_tensor(start, "start").to(device, torch.promote_types(dtype, error.dtype))
                 self.default_start = Constant(value, "start")
                 self.default_start._adaptable = own_dtype(start) is None and self._follows_state(t, point)
                 self._classify(t, point.to(value.dtype))
                 return
+        failure = failures[0]
         if isinstance(failure, TorchZNNError):
             raise failure
         raise InputError(f"The error function fails for a time and a y of shape {self.shape}: {failure!r}") from failure
@@ -200,13 +209,32 @@ class Equation(Problem):
             error = self.function(t.to(y.real.dtype), y)
         return error if isinstance(error, Tensor) else as_tensor(error, "The error", finite=False)
 
+    def _call_or_nan(self, t: Tensor, y: Tensor) -> Tensor:
+        """Where math raises, torch gives NaN, on which a solver tries a shorter step."""
+        try:
+            return self._call(t, y)
+        except (ValueError, ArithmeticError) as error:
+            if isinstance(error, TorchZNNError):
+                raise
+            return y.new_full(self.error_shape, math.nan)
+
+    def _around(self, members: Tensor, times: Tensor) -> Tensor:
+        """E (S, K, M) at the times of a stencil, and NaN at those outside the function's domain."""
+        rows = []
+        for time in times:
+            try:
+                rows.append(self._many(time, members))
+            except (ValueError, ArithmeticError):
+                rows.append(members.new_full((len(members), math.prod(self.error_shape)), math.nan))
+        return torch.stack(rows)
+
     def _many(self, t: Tensor, y: Tensor) -> Tensor:
         """E (K, M) for unknowns (K, ...) at one time, or at times (K,)."""
         y = y.reshape(len(y), *self.shape)
         if "t" in self.visible or (self.visible and not t.ndim):
             errors = torch.vmap(self._call, (0 if t.ndim else None, 0))(t, y)
         else:
-            errors = torch.stack([self._call(*pair) for pair in zip(t.expand(len(y)), y, strict=True)])
+            errors = torch.stack([self._call_or_nan(*pair) for pair in zip(t.expand(len(y)), y, strict=True)])
         return errors.to(y.dtype).reshape(len(y), -1)
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
@@ -234,7 +262,7 @@ class Equation(Problem):
         if drift is None and not drifting:
             drift = torch.zeros_like(error)
         elif drift is None:
-            drift = difference_rate(lambda times: torch.stack([self._many(x, members) for x in times]), t[None], eps)[0]
+            drift = difference_rate(functools.partial(self._around, members), t[None], eps)[0]
         shape = (*batch, *matrix_shape(self.error_shape))
         return error.reshape(shape), jacobian.reshape(*batch, *jacobian.shape[-2:]), drift.reshape(shape)
 

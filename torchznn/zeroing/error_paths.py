@@ -82,7 +82,7 @@ class ErrorPath:
         self, law: Law, moments: Moments, start: Sequence[Tensor], origin: Tensor, settings: Callable[[], Settings]
     ) -> None:
         self.law, self.start, self.origin = law, start[0], origin
-        self._map = TimeMap(law.activation, as_real(self.start)) if law.pure and not law.linear else None
+        self._map = TimeMap(law.activate, as_real(self.start)) if law.pure and not law.linear else None
         self._explicit = law.pure and (self._map is None or self._map.valid)
         self._cursor: _Cursor | None = None
         if not self._explicit:

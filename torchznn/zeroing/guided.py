@@ -38,7 +38,7 @@ class Guided(ErrorCoordinates):
         self.rough = self.settings_for(
             (times[-1] - times[0]) / 2,
             rtol=rtol,
-            atol=self.settings.atol * rtol / max(self.settings.rtol, 1e-8),
+            atol=self.atol * rtol / max(self.settings.rtol, 1e-8),
             breakpoints=(),
             progress=self.settings.progress and (lambda share: self.report_progress(times[0] + share * np.ptp(times))),
         )
@@ -78,13 +78,13 @@ class Guided(ErrorCoordinates):
                 measured, jacobian = stage.jacobian(c, y)
                 change = step(jacobian, measured - target)
                 y = y - change
-                if (frobenius(change) <= self.settings.atol + self.settings.rtol * size).all():
+                if (frobenius(change) <= self.atol + self.settings.rtol * size).all():
                     break
             else:
                 raise Unfit
-            if not (frobenius(y - guide) <= _REACH * (self.rough.atol + self.rough.rtol * size.amax(0))).all():
-                raise Unfit
             if stage.branches:
+                if not (frobenius(y - guide) <= _REACH * (self.rough.atol + self.rough.rtol * size.amax(0))).all():
+                    raise Unfit
                 self.determinants.append(torch.stack(torch.linalg.slogdet(jacobian)))
         # One more step carries the gradient, by the implicit function theorem.
         return y - step(jacobian, stage.error(c, {"Y": y}) - target) if torch.is_grad_enabled() else y
@@ -92,7 +92,7 @@ class Guided(ErrorCoordinates):
     def verify(self, segment: Segment, times: np.ndarray, known: Volumes) -> None:
         """Branches come close where the Jacobian is nearly singular, and a rough integration may cross over there."""
         if self.determinants:
-            signs, volume = torch.cat(self.determinants, 1).reshape(2, len(times), -1)
+            signs, volume = torch.cat(self.determinants, 1)[:, : len(times)].reshape(2, len(times), -1)
             falls, rises = volume[:-2] - volume[1:-1], volume[2:] - volume[1:-1]
             if (signs != signs[0]).any() or ((falls >= 0) & (rises >= 0) & (falls + rises > 0.5)).any():
                 raise Unfit

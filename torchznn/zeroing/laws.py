@@ -14,7 +14,7 @@ from torchznn.core.linalg import frobenius
 from torchznn.core.signals import Signal
 from torchznn.core.sources import as_signal
 from torchznn.core.tensors import as_tensor, broadcast_batches, cast, keep
-from torchznn.zeroing.activations import Activation, Linear
+from torchznn.zeroing.activations import Linear
 
 
 class Moment(NamedTuple):
@@ -85,9 +85,8 @@ class Law(nn.Module):
             self.gain = gain
         keep(self, "integral_gain", as_tensor(integral_gain, "integral_gain", real=True))
         keep(self, "double_integral_gain", as_tensor(double_integral_gain, "double_integral_gain", real=True))
-        wanted = [bool(x.any()) or x.requires_grad for x in (self.integral_gain, self.double_integral_gain)]
         #: How many integrals of the error are states.
-        self.order = 2 if wanted[1] else int(wanted[0])
+        self.order = self._order()
         self.noise = None if noise is None else as_signal(noise, "noise")
         self.activation = Linear() if activation is None else activation
         self.linear = type(self.activation) is Linear
@@ -105,6 +104,18 @@ class Law(nn.Module):
         """Whether the law is E' = −γ(t)E."""
         return self.pure and self.linear and not self.adaptive
 
+    def _order(self) -> int:
+        wanted = [x.requires_grad or bool(x.any()) for x in (self.integral_gain, self.double_integral_gain)]
+        return 2 if wanted[1] else int(wanted[0])
+
+    def activate(self, e: Tensor) -> Tensor:
+        """F(e), with the parameters of a module in the precision of `e`."""
+        if isinstance(self.activation, nn.Module):
+            own = {name: x.to(e.dtype) for name, x in self.activation.named_parameters() if x.dtype != e.dtype}
+            if own:
+                return torch.func.functional_call(self.activation, own, e)
+        return self.activation(e)
+
     def _probe_activation(self) -> bool:
         if isinstance(self.activation, type) or not callable(self.activation):
             raise InputError(f"activation must be a function such as tz.activations.Power(3); got {self.activation!r}.")
@@ -114,8 +125,8 @@ class Law(nn.Module):
         )
         try:
             with torch.no_grad():
-                whole = self.activation(e.clone().requires_grad_())
-                apart = torch.cat([self.activation(part) for part in e.clone().split(1)])
+                whole = self.activate(e.clone().requires_grad_())
+                apart = torch.cat([self.activate(part) for part in e.clone().split(1)])
             elementwise = whole.shape == e.shape and torch.allclose(whole, apart, equal_nan=True)
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
             raise InputError(
@@ -123,10 +134,18 @@ class Law(nn.Module):
             ) from error
         if not elementwise:
             raise InputError("activation must be elementwise: each entry of F(E) may depend on that entry of E alone.")
+        if not whole[3:].isfinite().all():
+            raise InputError(
+                "activation must be finite for errors of both signs; write a root as e.sign() * e.abs()**r."
+            )
         return bool(whole[0] / e[0] > 1.1 * whole[1] / e[1] > 0 and not whole[2].abs() > 0)
 
     def check(self) -> None:
         """Refuse gains that cannot work. Learnable ones may have moved since the law was built."""
+        if self._order() > self.order:
+            raise InputError(
+                "An integral gain was set after the network was built, which has no state for it. Build it anew."
+            )
         if self.steady:
             _require_gain(self.gain, "gain", zero=False)
         if self.order or isinstance(self.gain, Signal):
@@ -244,7 +263,7 @@ class Drive:
         return rate
 
     def _activate(self, e: Tensor) -> Tensor:
-        activation: Callable[[Tensor], Tensor] | Activation = self.law.activation
+        activation = self.law.activate
         if not self.law.steep:
             return activation(e)
         outside = torch.copysign(e.abs().clamp(min=self.layer), e.detach())

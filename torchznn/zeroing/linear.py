@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
-from torchznn.core.linalg import blocks, identity, sandwich
+from torchznn.core.linalg import blocks, frobenius, identity, sandwich
 from torchznn.core.signals import Signal
 from torchznn.core.sources import as_signal
 from torchznn.core.tensors import choice, positive
@@ -40,7 +40,8 @@ class MatrixEquation(Problem):
         m, n = self.A.shape[-2:]
         rows, h = self._layouts["B"][1]
         if rows != m:
-            raise InputError(f"A is {size_of(self.A)} and B is {size_of(B)}: they need the same number of rows.")
+            hint = " Give a batch of vectors as columns, (*batch, m, 1)." if h == m and len(self.A.shape) > 2 else ""
+            raise InputError(f"A is {size_of(self.A)} and B is {size_of(B)}: they need the same number of rows.{hint}")
         k, columns = (h, h) if C is None else self.signals["C"].shape[-2:]
         if columns != h:
             raise InputError(f"C is {k} x {columns} and B is {size_of(B)}: they need the same number of columns.")
@@ -71,6 +72,9 @@ class MatrixEquation(Problem):
             return left
         right = gram_modes(c["C"], right=True)
         return Modes(left.left, left.rates * right.rates, right.right)
+
+    def scale(self, c: Coefficients) -> Tensor:
+        return frobenius(c["B"]) / frobenius(c["A"]) / (1 if c["C"] is None else frobenius(c["C"]))
 
     def direct(self, c: Coefficients) -> Tensor:
         return sandwich(c.pinv("A"), c["B"], c.pinv("C"))
@@ -170,6 +174,9 @@ class Pseudoinverse(Problem):
 
     def modes(self, c: Coefficients) -> Modes:
         return gram_modes(c["A"], self.right)
+
+    def scale(self, c: Coefficients) -> Tensor:
+        return 1 / frobenius(c["A"])
 
     def direct(self, c: Coefficients) -> Tensor:
         return c.pinv("A")

@@ -73,6 +73,7 @@ class Network(System):
 
     @property
     def gain(self) -> Any:
+        """γ. Change its value in place, as in `model.gain.fill_(3)`."""
         return self.law.gain
 
     @property
@@ -146,6 +147,8 @@ class Network(System):
             for name, x in tensors.items()
         }
         batch = self.batch_shape(**{"y0" if name == "Y" else name: x.shape[:-2] for name, x in states.items()})
+        if 0 in batch:
+            raise InputError(f"The batch is empty: its shape is {batch}.")
         time = as_tensor(t0, "t0", torch.float64, device, real=True).detach().reshape(1)
         c, like = problem.coefficients(time, dtype, len(batch)), time.new_empty(0, dtype=dtype)
         if self.law.adaptive:
@@ -191,7 +194,7 @@ class Network(System):
         return [Modal if fixed and not (learnable and torch.is_grad_enabled()) else Integration]
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
-        routes, start = self._routes(settings), self._held(state)
+        routes, start, looks = self._routes(settings), self._held(state), 0
         while True:
             route = routes[0](self, start, t, settings)
             try:
@@ -206,11 +209,13 @@ class Network(System):
             except Unfit:
                 routes = routes[1:]
             except Jumps as jumps:
+                # A function that shows new jumps at every look is left to the integrator.
+                routes, looks = routes[looks >= 3 :], looks + 1
                 settings = dataclasses.replace(settings, breakpoints=(*settings.breakpoints, *jumps.args[0]))
             except Unfinished as unfinished:
                 raise self._stopped(unfinished.__cause__, state, t, settings) from None
             except SolverError as error:
-                error.partial = route.record.solution(route.stats)
+                error.partial, error.args = route.record.solution(route.stats), (f"{error}{self.problem.advice}",)
                 raise
 
     def _stopped(self, error: Any, state: Any, t: Tensor, settings: Settings) -> SolverError:

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from torchznn.core.derivatives import difference_rate
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius
+from torchznn.core.sampled import Sampled
 from torchznn.core.signals import Signal, jets, values_of
 from torchznn.core.sources import as_signal
-from torchznn.core.tensors import Rows, as_tensor, broadcast_batches, placement
+from torchznn.core.tensors import KeepsComplex, Rows, as_tensor, broadcast_batches, placement
 from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.stages import Modes, Stage
 
@@ -35,6 +37,12 @@ def _arranged(value: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device:
     return value if value.shape == shape else value.reshape(shape)
 
 
+def _blur(signal: Signal) -> float:
+    """The relative error of a matrix, below which a singular value says nothing about its rank."""
+    rounding = torch.finfo(torch.float32).eps if signal.dtype == torch.float32 else 0.0
+    return max(rounding, signal.rank_noise) if isinstance(signal, Sampled) else rounding
+
+
 @functools.cache
 def _widen_heap() -> None:
     """glibc returns freed blocks to the system, and faults them in again, until it has freed a larger one."""
@@ -48,7 +56,7 @@ def chunks(length: int, size: int) -> Iterator[slice]:
     return (slice(first, min(first + rows, length)) for first in range(0, length, rows))
 
 
-class Problem(nn.Module):
+class Problem(KeepsComplex):
     """A time-varying problem for `tz.ZNN` and `tz.GNN`. The easy way to a new one is `tz.Equation`.
 
     Args:
@@ -65,6 +73,8 @@ class Problem(nn.Module):
     """
 
     shape: tuple[int, ...]
+    #: Added to the message when an integration fails.
+    advice = ""
 
     def __init__(self, vectors: Sequence[str] = (), **signals: Any) -> None:
         super().__init__()
@@ -122,20 +132,24 @@ class Problem(nn.Module):
         signals = self.signals
         moving = [signal for signal in signals.values() if not signal.constant]
         found = iter(jets(moving, t) if rates else [(value, None) for value in values_of(moving, t)])
-        values, derivatives = {}, {}
+        raw, values, derivatives = {}, {}, {}
         for name, signal in signals.items():
             value, rate = (signal.values(t[:1]), None) if signal.constant else next(found)
-            if not cmath.isfinite(value.sum().item()):
+            if not cmath.isfinite((value if rate is None else value + rate).sum().item()):
                 signal.require_finite(t, value)
+                # Autograd gives 0·∞ where a root meets a flat stretch.
+                rate = (
+                    rate if rate is None else rate.where(rate.isfinite(), difference_rate(signal.values, t, signal.eps))
+                )
+            raw[name] = value
             batch, matrix = self._layouts[name]
             shape = (value.shape[0], *[1] * (batch_dims - len(batch)), *batch, *matrix)
             values[name] = _arranged(value, shape, dtype, t.device)
             if rates:
                 derivatives[name] = 0 * values[name] if rate is None else _arranged(rate, shape, dtype, t.device)
-        coarse = any(signal.dtype == torch.float32 for signal in signals.values())
-        eps = torch.finfo(torch.float32).eps if coarse else 0.0
+        eps = {name: _blur(signals[name]) for name in "AC" if name in signals}
         return Coefficients(
-            t, self.assemble(values, 1), self.assemble(derivatives, 0) if rates else {}, ranks or {}, eps
+            t, self.assemble(values, 1), self.assemble(derivatives, 0) if rates else {}, ranks or {}, eps, raw
         )
 
     def assemble(self, parts: dict[str, Tensor], one: int) -> dict[str, Tensor]:
@@ -169,6 +183,13 @@ class Problem(nn.Module):
     def check(self, c: Coefficients) -> None:
         """Refuse coefficients for which the problem has no meaning."""
 
+    def audit(self, c: Coefficients) -> None:
+        """The same at the output times, for what could go wrong unseen."""
+
+    def scale(self, c: Coefficients) -> Tensor | None:
+        """The size that the coefficients suggest for the unknown, (T, *batch)."""
+        return None
+
     def complete(self, y: Tensor) -> Tensor:
         """The whole state for a value of the unknown."""
         return y
@@ -195,6 +216,9 @@ class Problem(nn.Module):
 
     def solution(self, t: Any) -> Tensor:
         """The direct answer (*batch, *shape) at a time, or (T, *batch, *shape) at times (T,)."""
+        return self.split(self.whole_solution(t))[0]
+
+    def whole_solution(self, t: Any) -> Tensor:
         dtype, device = self.placement()
         times = self._times(t, device)
         flat, rows = times.reshape(-1), Rows(times.numel())
@@ -202,7 +226,7 @@ class Problem(nn.Module):
             c = self.coefficients(flat[chunk], dtype, len(self.batch_shape))
             self.check(c)
             rows.add(self.direct(c).expand(len(c.t), *self.batch_shape, -1, -1))
-        return self.split(rows.result().reshape((*times.shape, *self.batch_shape, *self.state_shape)))[0]
+        return rows.result().reshape((*times.shape, *self.batch_shape, *self.state_shape))
 
     def residual(self, t: Any, y: Any) -> Tensor:
         """The problem's own measure of error for `y` (*batch, *shape) at a time, or (T, ...) at times (T,)."""

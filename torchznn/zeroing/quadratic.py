@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.linalg import Factor, blocks, frobenius, identity
 from torchznn.core.sources import as_signal
-from torchznn.core.tensors import positive
+from torchznn.core.tensors import as_tensor, positive
 from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.laws import Drive
 from torchznn.zeroing.problem import Problem, size_of
@@ -21,19 +22,20 @@ _ITERATIONS = 100
 class _Complementarity(Stage):
     """The optimality conditions, with w = Kz − r: E is w, but φ(−wᵢ, zᵢ) in the rows of the inequalities.
 
-    φ(a, b) = a + b − √(a² + b² + 2ε) vanishes where a > 0, b > 0 and ab = ε.
+    φ(a, b) = a + b − √(a² + b² + 2ε) vanishes where a > 0, b > 0 and ab = ε. `units` are those of w and z.
     """
 
     is_residual = True
 
-    def __init__(self, shape: tuple[int, ...], free: int, smoothing: float) -> None:
+    def __init__(self, shape: tuple[int, ...], free: int, smoothing: float, units: tuple[Tensor, Tensor]) -> None:
         super().__init__(shape)
-        self.free, self.smoothing = free, smoothing
+        self.free, self.smoothing, self.units = free, smoothing, units
 
     def linearize(self, K: Tensor, r: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """E, and vectors u and v with dE = u ⊙ dw + v ⊙ dz."""
         w = K @ z - r
-        slack, multiplier = -w[..., self.free :, :], z[..., self.free :, :]
+        across, along = (unit.to(z)[..., self.free :, :] for unit in self.units)
+        slack, multiplier = -w[..., self.free :, :] / across, z[..., self.free :, :] / along
         smoothing = max(self.smoothing, torch.finfo(z.dtype).eps ** 2 * 100)
         radius = (slack**2 + multiplier**2 + 2 * smoothing).sqrt()
 
@@ -42,9 +44,11 @@ class _Complementarity(Stage):
             return torch.where(a > 0, (b**2 + 2 * smoothing) / (radius + a.abs()), radius - a) / radius
 
         free = w[..., : self.free, :]
-        error = blocks([[free], [slack + multiplier - radius]])
+        total = slack + multiplier
+        phi = torch.where(total > 0, 2 * (slack * multiplier - smoothing) / (total.abs() + radius), total - radius)
+        error = blocks([[free], [across * phi]])
         u = blocks([[torch.ones_like(free)], [-spare(slack, multiplier)]])
-        return error, u, blocks([[torch.zeros_like(free)], [spare(multiplier, slack)]])
+        return error, u, blocks([[torch.zeros_like(free)], [across / along * spare(multiplier, slack)]])
 
     def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
         error, u, v = self.linearize(c["A"], c["B"], y)
@@ -65,7 +69,9 @@ class _Complementarity(Stage):
         return True
 
     def check(self, c: Coefficients, states: States) -> None:
-        K = c["A"] / frobenius(c["A"])[..., None, None].clamp(min=1e-30)
+        across, along = (unit.to(c["A"]) for unit in self.units)
+        K = c["A"] / across * along.mT
+        K = K / frobenius(K)[..., None, None].clamp(min=1e-30)
         if not Factor(K - torch.diag((torch.arange(K.shape[-1], device=K.device) >= self.free).to(K))).full:
             raise InputError(
                 f"The quadratic program has no unique solution at t = {c.t[0]:.6g}: its equalities are dependent, or H "
@@ -77,7 +83,8 @@ class QuadraticProgram(Problem):
     """Minimise ½xᵀH(t)x + p(t)ᵀx subject to A(t)x = b(t) and C(t)x ≤ d(t).
 
     The networks zero the optimality conditions, whose norm is the residual. `sol.y` is x, and `sol.states` holds
-    "equality_multipliers" and "inequality_multipliers". The default start is 0.
+    "equality_multipliers" and "inequality_multipliers". The default start is 0; a start may be x, or x followed
+    by the multipliers. The constraints that are active together must be independent.
 
     Args:
         H: a real signal, (*batch, n, n), positive semidefinite; its symmetric part counts.
@@ -93,6 +100,8 @@ class QuadraticProgram(Problem):
     >>> tz.solve(tz.ZNN(problem), None, [0.0, 0.5, 2.0]).y[1:].round(decimals=6).tolist()
     [[0.5], [1.0]]
     """
+
+    advice = " The program may be infeasible there, or its active constraints may depend on each other."
 
     def __init__(
         self, H: Any, p: Any, A: Any = None, b: Any = None, C: Any = None, d: Any = None, smoothing: float = 1e-14
@@ -114,7 +123,33 @@ class QuadraticProgram(Problem):
                     "each of its rows; H is square."
                 )
         self.shape, self.counts, self.names = (n,), tuple(rows.values()), ["A", "B"]
-        self._stage = _Complementarity(self.state_shape, n + rows["A"], positive(smoothing, "smoothing"))
+        self._stage = _Complementarity(self.state_shape, n + rows["A"], positive(smoothing, "smoothing"), self._units())
+
+    @torch.no_grad()
+    def _units(self) -> tuple[Tensor, Tensor]:
+        """Units for the rows of Kz − r and for z. They are 1 unless the program is scaled far from that."""
+        n, m, _ = self.counts
+        spans = [signal.span for signal in self.signals.values()]
+        first, last = max(span[0] for span in spans), min(span[1] for span in spans)
+        t = torch.tensor([0.0, 0.37, 1.0], dtype=torch.float64, device=self.placement()[1])
+        try:
+            c = self.coefficients(first + (last - first) * t if last < torch.inf else t, t.dtype, len(self.batch_shape))
+        except InputError:
+            return t.new_ones(self.state_shape[0], 1), t.new_ones(self.state_shape[0], 1)
+
+        def unit(size: Tensor) -> Tensor:
+            return size.where((size > 0) & size.isfinite() & (size.log10().abs() > 3), 1)
+
+        rows = c["A"][..., :n].norm(dim=-1, keepdim=True).amax(0)
+        curvature, reach = rows[..., :n, :].amax(-2, keepdim=True), c["B"].abs().amax(0)
+        # x goes as far as the cost draws it or an equality puts it, unless every inequality stops it sooner.
+        pull, bounds = reach[..., :n, :].amax(-2, keepdim=True), (reach / rows)[..., n:, :].nan_to_num(0, 0)
+        limit = pad(bounds, (0, 0, 0, 1)).amax(-2, keepdim=True)
+        size = torch.minimum((pull / curvature).nan_to_num(0), limit.where(limit > 0, torch.inf))
+        size = unit(torch.maximum(size, pad(bounds[..., :m, :], (0, 0, 0, 1)).amax(-2, keepdim=True)))
+        force, norms = unit(torch.maximum(curvature * size, pull)), unit(rows[..., n:, :])
+        ones = t.new_ones(n, 1)
+        return blocks([[force * ones], [norms * size]]), blocks([[size * ones], [force / norms]])
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -129,18 +164,34 @@ class QuadraticProgram(Problem):
 
     def check(self, c: Coefficients) -> None:
         n, m, _ = self.counts
-        K = c["A"].detach()
+        across, along = (unit.to(c["A"]) for unit in self._stage.units)
+        K, r = c["A"].detach() / across * along.mT, c["B"].detach() / across
+        if not self.counts[2] and not (factor := Factor(K)).full:
+            bad = frobenius(K @ (factor.pinv @ r) - r) > torch.finfo(K.dtype).eps ** 0.5 * frobenius(r)
+            if bad.any():
+                raise InputError(
+                    f"The quadratic program is infeasible or unbounded at t = {c.t[bad.nonzero()[0, 0]]:.6g}: its "
+                    "equalities contradict each other, or the cost falls along a direction in which H is flat."
+                )
         rows = K[..., n : n + m, :n]
         free = identity(n, K) - Factor(rows).pinv @ rows if m else identity(n, K)
         values = torch.linalg.eigvalsh(free @ K[..., :n, :n] @ free)[..., 0]
         if (bad := values < -(torch.finfo(K.dtype).eps ** 0.75) * frobenius(K)).any():
             raise InputError(
                 f"H must be positive semidefinite where the equalities hold, or the program has no minimum to track; "
-                f"it has the eigenvalue {values[bad][0]:.3g} at t = {c.t[bad.nonzero()[0, 0]]:.6g}."
+                f"it has a negative eigenvalue at t = {c.t[bad.nonzero()[0, 0]]:.6g}."
             )
 
+    def audit(self, c: Coefficients) -> None:
+        self.check(c)
+
+    def scale(self, c: Coefficients) -> Tensor:
+        return self._stage.units[1][None, ..., 0, 0]
+
     def zeroing_stage(self) -> Stage:
-        return self._stage if self.counts[2] else PlainIfRegular(self.state_shape)
+        # Only the stage for inequalities works in units, which a badly scaled program needs.
+        plain = not self.counts[2] and all((unit == 1).all() for unit in self._stage.units)
+        return PlainIfRegular(self.state_shape) if plain else self._stage
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
         return self._stage.error(c, {"Y": y})
@@ -150,12 +201,14 @@ class QuadraticProgram(Problem):
         return c["A"] @ (u * error) + v * error
 
     def direct(self, c: Coefficients) -> Tensor:
+        across, along = (unit.to(c.t.device) for unit in self._stage.units)
+        K, r = c["A"] / across * along.mT, c["B"] / across
         if not self.counts[2]:
-            return c.pinv("A") @ c["B"]
-        return _interior_point(c["A"].double(), c["B"].double(), self._stage.free, c.t).to(c["A"].dtype)
+            return (along * (Factor(K, eps=torch.finfo(c["A"].dtype).eps).pinv @ r)).to(c["A"].dtype)
+        return (along * _interior_point(K, r, self._stage.free, c.t)).to(c["A"].dtype)
 
     def complete(self, y: Tensor) -> Tensor:
-        return torch.nn.functional.pad(y, (0, sum(self.counts[1:]))) if y.shape[-1:] == self.shape else y
+        return pad(y, (0, sum(self.counts[1:]))) if y.shape[-1:] == self.shape else y
 
     def split(self, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         x, *rest = state.split(self.counts, -1)
@@ -163,25 +216,32 @@ class QuadraticProgram(Problem):
         return x, {name: part for name, part in zip(names, rest, strict=True) if part.shape[-1]}
 
     def residual(self, t: Any, y: Any) -> Tensor:
-        """The norm of the optimality conditions, for `y` that holds x followed by the multipliers."""
+        """The norm of the optimality conditions, for x followed by multipliers, or for x with the optimal ones."""
+        y = as_tensor(y, "y")
+        if y.shape[-1:] == self.shape != self.state_shape:
+            optimal = self.whole_solution(t)[..., self.shape[0] :].to(y)
+            y = torch.cat([y, optimal.expand(*y.shape[:-1], -1)], -1)
         return super().residual(t, y)
 
 
 def _interior_point(K: Tensor, r: Tensor, free: int, t: Tensor) -> Tensor:
     """A primal-dual interior-point method on Kz + s = r, with s and z complementary past the row `free`."""
     bound = (torch.arange(K.shape[-1], device=K.device) >= free)[:, None]
-    z = (bound * (1 + r.abs().amax(-2, keepdim=True)) * torch.ones_like(K[..., :1])).detach()
-    s, tolerance = z.clone(), 1e-13 * (1 + frobenius(r.detach()))
+    s = (bound * r.abs().clamp(min=1) * torch.ones_like(K[..., :1])).detach()
+    z = bound / s.clamp(min=1)
     for _ in range(_ITERATIONS):
         residual, gap = K @ z + s - r, (s * z).sum(-2, keepdim=True) / bound.sum()
-        done = (frobenius(residual) <= tolerance * (1 + frobenius(K) * frobenius(z))) & (
-            gap[..., 0, 0] < tolerance**1.5
-        )
+        tolerance = 1e-13 * (1 + K.abs() @ z.abs() + r.abs())
+        done = (residual.abs() <= tolerance).all((-2, -1)) & (gap[..., 0, 0] < 1e-19)
         if done.all():
             return z
         safe = z.where(bound, 1)
         centring = (0.1 * gap / safe - s) * bound
-        dz = torch.linalg.solve_ex(K - torch.diag_embed((s / safe)[..., 0]), -residual - centring).result
+        # Rows of far bounds are scaled down, or pivoting would spread their rounding error.
+        weight = 1 / (1 + s / safe)
+        dz = torch.linalg.solve_ex(
+            weight * (K - torch.diag_embed((s / safe)[..., 0])), -weight * (residual + centring)
+        )[0]
         ds = centring - s / safe * dz
         shrink = torch.maximum(-dz / safe, -ds / s.where(bound, 1)).where(bound, 0).amax(-2, keepdim=True).detach()
         length = (0.995 / shrink.clamp(min=0.995)).where(~done[..., None, None], 0)

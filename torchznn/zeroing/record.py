@@ -31,6 +31,7 @@ class Record:
         pick: Any = slice(None)
         if rows is not None and not np.array_equal(rows, np.arange(len(c.t))):
             pick = torch.from_numpy(rows).to(c.t.device)
+        self.network.problem.audit(c)
         norms = {stage.error_name: frobenius(stage.error(c, states)) for stage in self.network.stages}
         shared = self.network.stages[-1].is_residual
         self.residual.add((norms["E"] if shared else frobenius(self.network.problem.mismatch(c, states["Y"])))[pick])

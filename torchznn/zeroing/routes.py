@@ -1,6 +1,7 @@
 """The ways from a network's start to its trajectory."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from torchznn.zeroing.field import NetworkFlow
 from torchznn.zeroing.problem import chunks
 from torchznn.zeroing.record import Record
 from torchznn.zeroing.regularity import Volumes, first_rank_change, rank_change_error, volumes, watch_times
-from torchznn.zeroing.stages import States
+from torchznn.zeroing.stages import Descent, States
 
 if TYPE_CHECKING:
     from torchznn.zeroing.network import Network
@@ -39,11 +40,24 @@ class Route:
     def run(self) -> None:
         raise TypeError(f"{type(self).__name__} must define run.")
 
+    @functools.cached_property
+    def atol(self) -> float:
+        """The default is meant for unknowns near 1, and shrinks with one that is far smaller."""
+        if self.settings.atol_given:
+            return self.settings.atol
+        sizes = self.network.problem.scale(
+            self.coefficients(self.times[0] + np.ptp(self.times) * np.array([0, 0.38, 1]))
+        )
+        least = 1.0 if sizes is None else float(sizes.detach().amax(0).where(sizes.amax(0) > 0, 1).min())
+        return self.settings.atol * min(1.0, max(1e3 * least, 1e-20))
+
     def settings_for(self, length: float, **changes: Any) -> Settings:
         """The settings for a stretch of the run."""
         share = length / (self.times[-1] - self.times[0] or 1)
         least_steps = math.ceil(self.settings.least_steps * share)
-        return dataclasses.replace(self.settings, **{"least_steps": least_steps, "progress": None, **changes})
+        return dataclasses.replace(
+            self.settings, **{"least_steps": least_steps, "atol": self.atol, "progress": None, **changes}
+        )
 
     def coefficients(self, times: np.ndarray) -> Coefficients:
         t = torch.from_numpy(times).to(self.t.device)
@@ -136,13 +150,13 @@ class Modal(Route):
         c = self.fix_ranks(self.segments[0])
         modes = stage.modes([None if part is None else part[0] for part in stage.prepare(c)])
         assert modes is not None
-        # In a null space the offset from any one solution stays as it is; the rates there are rounding error.
-        target, rates = network.problem.direct(c), modes.rates
-        if not network.problem.zeroing_stage().invertible(c, {}):
-            rates = rates.where(rates > 64 * torch.finfo(rates.dtype).eps * rates.amax((-2, -1), keepdim=True), 0)
+        start, rates = self.start["Y"], modes.rates.double().clamp(min=1e-150)
+        # GNN may never come near an ill-conditioned solution, so its way is measured from its first gradient.
+        descends = isinstance(stage, Descent)
+        way = stage.error(c, self.start) if descends else start - network.problem.direct(c)
         for chunk in chunks(len(self.t), self.size):
-            elapsed = (self.t[chunk] - self.t[0]).view(-1, *[1] * self.start["Y"].ndim)
-            decay = torch.exp(-elapsed * network.law.gain.to(elapsed)[..., None, None] * rates).to(rates.dtype)
-            states = target + modes.scale(decay, self.start["Y"] - target)
+            elapsed = (self.t[chunk] - self.t[0]).view(-1, *[1] * start.ndim)
+            share = torch.expm1(-elapsed * network.law.gain.to(elapsed)[..., None, None] * rates)
+            states = start + modes.scale((share / rates if descends else share).to(modes.rates.dtype), way)
             self.record.add(self.coefficients(self.times[chunk]), {"Y": states})
         self.stats["method"] = "closed form"

@@ -149,6 +149,9 @@ class Sylvester(Problem):
         error = self.mismatch(c, y)
         return c["A"].mH @ error + error @ c["B"].mH
 
+    def scale(self, c: Coefficients) -> Tensor:
+        return frobenius(c["C"]) / (frobenius(c["A"]) + frobenius(c["B"]))
+
     def direct(self, c: Coefficients) -> Tensor:
         stage = self.zeroing_stage()
         stage.check(c, {})
