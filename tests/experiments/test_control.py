@@ -35,12 +35,12 @@ def checkpoint():
 
 
 def test_a_checkpoint_is_controlled_and_the_curves_are_logged(run_task, checkpoint):
-    options = "reference=[0.5,1]", "hold=30", "controller.bounds=[0,1.5]", "disturbance=0.1", "plant=model.pt"
+    options = "reference=[0.5,1]", "hold=30", "controller.bounds=[0,1.2]", "disturbance=0.1", "plant=model.pt"
     metrics, folder = run_task("train", *checkpoint, *options)
     run, events = tz.load(folder / "control.npz"), EventAccumulator(str(folder)).Reload()
     assert (
         metrics["final_error"] < 1e-4
-        and run.u.max() == pytest.approx(1.5)
+        and run.u.max() == pytest.approx(1.2)
         and run.u[-1] == pytest.approx(0.9, abs=1e-3)
     )
     for tag, values in (("control/cost", run.cost), ("control/u0", run.u[:, 0]), ("error/tracking", run.error[1:])):
