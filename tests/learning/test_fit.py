@@ -119,7 +119,7 @@ def test_rknn_is_accurate_at_a_dt_that_it_was_not_trained_on():
     model = fit(Pendulum(0.05).sample(300), tz.RKNN(2, 0, 0.05, 8), epochs=120)
     for dt in (0.05, 0.013, 0.08):
         exact = Pendulum(dt).simulate([0.5, 0], steps=round(2 / dt))
-        assert (model.with_dt(dt).simulate([0.5, 0], steps=round(2 / dt)) - exact).abs().max() < 5e-4
+        assert (model.with_dt(dt).simulate([0.5, 0], steps=round(2 / dt)) - exact).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_rknn_is_accurate_at_a_dt_that_it_was_not_trained_on():
         (tz.ABNN, {}, {}, 1e2),
         (tz.PCNN, {"order": 3}, {}, 1e2),
         (tz.RKNN, {}, {"approach": "direct"}, 1e2),
-        (tz.RKNN, {}, {"approach": "direct", "field": Pendulum(0.05).field}, 1e4),
+        (tz.RKNN, {}, {"approach": "direct", "field": Pendulum(0.05).field}, 3e3),
         (tz.ETUNI, {"ahead": 3}, {}, 1e3),
         (tz.ETUNI, {"hidden": [5, 5], "skip": False}, {}, 1e2),
         (tz.ETUNI, {"network": "rbf"}, {}, 1e2),

@@ -61,7 +61,7 @@ def fit(
             - members: the number of fits to average, in a network that many times as wide.
             - rows: the errors in a stage, drawn from all over the data (12,000); None takes all.
             - regularize: whether "lm" penalises weights by the evidence (True).
-            - tolerance: a stage of "lm" ends when six steps change the loss by less than this share (0.005).
+            - tolerance: a stage of "lm" ends when 6 steps, or 30 of a lone stage, change the loss by less (0.005).
             - patience: a stage ends after this many validations, ten epochs apart, without a better one (5).
             - learning_rate: for "adam" (0.02).
             - batch_size: the rows in a batch of "ekf" or "adam" (64).

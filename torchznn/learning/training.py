@@ -248,10 +248,11 @@ class Training:
         return objective.loss()
 
     def _converged(self) -> bool:
-        losses = self.state.losses
-        if self.options.optimizer != "lm" or len(losses) <= (1 if self.state.stage else 2) * _LOOK_BACK:
+        # A lone stage has no later one to get it off a plateau.
+        losses, span = self.state.losses, _LOOK_BACK * (1 if len(self.lengths) > 1 else 5)
+        if self.options.optimizer != "lm" or len(losses) <= (1 if self.state.stage else 2) * span:
             return False
-        recent = losses[-_LOOK_BACK:]
+        recent = losses[-span:]
         return max(recent) - min(recent) <= self.options.tolerance * losses[-1]
 
     def _score(self, model: NeuralIntegrator) -> float:
