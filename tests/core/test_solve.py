@@ -135,7 +135,7 @@ def test_radau_under_plain_odeint_matches_scipy(visible):
     assert np.abs(y.numpy()[1:] / expected[1:] - 1).max() < 1e-6
 
 
-@pytest.mark.parametrize("size", [3, 60], ids=["coupled", "stage by stage"])
+@pytest.mark.parametrize("size", [3, 100], ids=["coupled", "stage by stage"])
 def test_radau_is_batched_and_differentiable(size):
     basis = torch.linalg.qr(torch.randn(2, size, size, dtype=torch.float64))[0]
     matrix, start = basis * torch.logspace(0, 5, size).double() @ basis.mT, torch.randn(2, size, 1).double()

@@ -264,3 +264,35 @@ def test_coefficients_in_any_units(name, scale, method):
     problem = tz.MatrixEquation(lambda t: scale * A(t), B)
     sol = tz.solve(getattr(tz, name)(problem, 20.0), None, [0.0, 4.0], method=method)
     assert gap(sol.y[-1] * scale, problem.solution(4.0) * scale) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "A",
+    [[[0, 1], [-1e6, -2e3]], [[-1e-3, 1e4], [0, -1e-3]], scipy.linalg.companion(np.poly([-1.0] * 10))],
+    ids=range(3),
+)
+def test_lyapunov_on_matrices_far_from_normal(A):
+    A = torch.tensor(A, dtype=torch.float64)
+    expected = scipy.linalg.solve_continuous_lyapunov(A.numpy(), -np.eye(len(A)))
+    sol = tz.solve(tz.ZNN(tz.Lyapunov(A, -np.eye(len(A)))), None, [0, 5.0])
+    assert gap(sol.y[-1], expected) < 1e-8 * np.abs(expected).max()
+
+
+def test_sylvester_has_gradients_at_a_defective_matrix():
+    inputs = [x.double().requires_grad_() for x in (torch.tensor([[1.0, 1], [0, 1]]), torch.eye(3), torch.randn(2, 3))]
+    assert torch.autograd.gradcheck(lambda *x: tz.Sylvester(*x).solution(0.0), inputs, eps=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        lambda t, x: torch.stack([1e8 * (x[0] - t), 1e-8 * (x[1] ** 3 - 8 * t**3)]),
+        lambda t, x: np.array([[1.0, 0], [0, 0.5]]) @ x - t,
+        lambda t, x: (torch.tensor([1, 0.5]) * x).sub_(t),
+        lambda t, x: x.sub_(torch.stack([t, 2 * t])),
+        lambda t, x: x - torch.tensor([1.0, 2.0]) * math.sqrt(t - 0.999) / math.sqrt(2.001) * 3,
+    ],
+    ids=["units", "numpy", "in place", "on the unknown", "near the end of its domain"],
+)
+def test_equations_as_people_write_them(error):
+    assert gap(tz.solve(tz.ZNN(tz.Equation(error, 2)), [1.0, 1.0], [1.0, 3.0]).y[-1], [3.0, 6.0]) < 1e-6

@@ -61,7 +61,7 @@ def test_a_stiff_nonlinear_transient_matches_scipy():
     assert gap(sol.y.flatten(1), expected) < 1e-7
 
 
-@pytest.mark.parametrize("size", [(3, 2, 2, 3), (12, 10, 8, 9)], ids=["dense", "structured"])
+@pytest.mark.parametrize("size", [(3, 2, 2, 3), (14, 12, 9, 10)], ids=["dense", "structured"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_gnn_at_gain_1e6_lags_by_the_predicted_amount(size, dtype):
     m, n, k, h = size
@@ -80,3 +80,12 @@ def test_high_gains_on_problems_that_must_be_integrated(name, example):
     sol = tz.solve(getattr(tz, name)(problem, 1e5), None, grid(2.0))
     assert sol.stats["method"].startswith("radau")
     assert gap(sol.y[1:], problem.solution(sol.t[1:])) < 1e-6
+
+
+def test_gnn_on_a_large_sylvester_equation_needs_no_dense_jacobian():
+    (base, swing), C = tame(36, 36), torch.randn(36, 36, dtype=torch.float64)
+    A = wave(base + 3 * torch.eye(36), swing)
+    problem = tz.Sylvester(A, lambda t: A(t).T + torch.eye(36), C)
+    sol = tz.solve(tz.GNN(problem, 1e6), None, [0.0, 1.0], rtol=1e-6, atol=1e-8)
+    assert sol.stats["method"] == "radau"
+    assert gap(sol.y[-1], problem.solution(1.0)) < 1e-7

@@ -17,7 +17,7 @@ from torchznn.core.stages import Stages
 
 STAGES = 5
 # Up to this many unknowns in a member, Newton's system over all stages is factorised whole.
-_COUPLED_SIZE = 48
+_COUPLED_SIZE = 96
 _ITERATIONS = 24
 
 

@@ -101,6 +101,11 @@ class Sampled(Signal):
         self.max_step = self._longest_safe_step(samples.detach())
         self._cache: tuple[tuple, Tensor] | None = None
 
+    @property
+    def times(self) -> np.ndarray:
+        """The times of the samples."""
+        return self._grid
+
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(self._grid.copy())
 
@@ -136,7 +141,7 @@ class Sampled(Signal):
         key = (
             id(samples),
             samples.data_ptr(),
-            samples._version,
+            0 if samples.is_inference() else samples._version,
             samples.requires_grad and torch.is_grad_enabled(),
         )
         if self._cache is None or self._cache[0] != key:

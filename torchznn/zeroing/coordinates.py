@@ -20,12 +20,8 @@ from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.error_paths import ErrorPath
 from torchznn.zeroing.problem import chunks
 from torchznn.zeroing.regularity import Volumes, first_rank_change, rank_change_error, volumes, watch_times
-from torchznn.zeroing.routes import Route
+from torchznn.zeroing.routes import Route, Unfit
 from torchznn.zeroing.stages import Stage, States
-
-
-class Unfit(Exception):
-    """This route cannot vouch for the trajectory, so the next one must take over."""
 
 
 class Jumps(Exception):

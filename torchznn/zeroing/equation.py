@@ -29,6 +29,14 @@ def _each_member(t: Tensor, y: Tensor) -> Tensor:
     return t.view((*t.shape, *[1] * (y.ndim - 2 - t.ndim))).expand(y.shape[:-2]).reshape(-1)
 
 
+def _balanced(jacobian: Tensor) -> Tensor:
+    """With rows and columns of one size, so that units do not pass for a loss of rank."""
+    for dim in (-1, -2):
+        size = jacobian.abs().amax(dim, keepdim=True)
+        jacobian = jacobian / size.where(size > 0, 1)
+    return jacobian
+
+
 class _Implicit(Stage):
     """y' = J†(law − ∂E/∂t), with J = ∂E/∂y over real and imaginary parts."""
 
@@ -48,13 +56,13 @@ class _Implicit(Stage):
                 raise InputError(f"The error function or its derivative is not finite at the start, t = {c.t[0]:.6g}.")
             # Differences leave noise that would pass for rank.
             eps = 0.0 if self.problem.visible else 1e-11
-            factor = Factor(jacobian, eps=eps)
+            factor = Factor(_balanced(jacobian), eps=eps)
             if not factor.full:
                 nudge = (
                     torch.arange(1, y.shape[-2] * y.shape[-1] + 1, device=y.device).square().sin().view(y.shape[-2:])
                 )
                 nearby = self.problem.linearize(c.t[0], y + 1e-2 * (1 + y.abs()) * nudge.to(y))[1]
-                if (Factor(nearby, eps=eps).rank > factor.rank).any() or not factor.rank.all():
+                if (Factor(_balanced(nearby), eps=eps).rank > factor.rank).any() or not factor.rank.all():
                     raise InputError(
                         f"The Jacobian of the error function is singular at the start, t = {c.t[0]:.6g}, so the law "
                         "does not say where to go. Give another y0."
@@ -98,7 +106,7 @@ class Equation(Problem):
 
     Args:
         function: E(t, y), for a 0-dim time and one unknown; batches of starts and gains are mapped over it.
-            E may have any shape.
+            E may have any shape. If it has more entries than y and no exact zero, ZNN lags the least-squares fit.
         shape: of y, with at most 4,096 entries.
         start: the default start; the identity for a square matrix, and ones otherwise.
         solution: a function of time that `solution` calls, if you know the answer.
@@ -110,7 +118,7 @@ class Equation(Problem):
 
     def __init__(
         self,
-        function: Callable[[Tensor, Tensor], Any],
+        function: Callable[[Any, Any], Any],
         shape: Sequence[int] | int,
         start: Any = None,
         solution: Callable[[Tensor], Any] | None = None,
@@ -128,7 +136,7 @@ class Equation(Problem):
         if start is None:
             square = len(self.shape) == 2 and self.shape[0] == self.shape[1]
             start = (torch.eye(self.shape[0], device="cpu") if square else torch.ones(self.shape, device="cpu")).long()
-        self._widen = False
+        self._widen = self._numpy = False
         with signals_called() as self.inner:
             self._probe(self.as_state(as_tensor(start, "start"), "start").reshape(-1, *self.shape)[0], start)
 
@@ -148,7 +156,7 @@ class Equation(Problem):
         )
         for time, device, dtype in trials:
             t, point = torch.tensor(time, dtype=torch.float64, device=device), y.to(device, dtype) * 1.0123
-            for self._widen in (dtype.to_real() == torch.float64, False):
+            for self._widen, self._numpy in ((dtype.to_real() == torch.float64, False), (False, False), (False, True)):
                 try:
                     error = self._call(t, point)
                 except Exception as raised:
@@ -159,6 +167,8 @@ class Equation(Problem):
                     with contextlib.suppress(Exception):
                         needed = mode_matters(functools.partial(self._call, t, point))
                     self._widen = needed
+                # It holds float32 tensors that refuse a float64 unknown.
+                self._narrow = dtype.to_real() != reals[0]
                 self.error_shape = tuple(error.shape)
                 value = as_tensor(start, "start").to(device, torch.promote_types(dtype, error.dtype))
                 self.default_start = Constant(value, "start")
@@ -168,7 +178,10 @@ class Equation(Problem):
         failure = failures[0]
         if isinstance(failure, TorchZNNError):
             raise failure
-        raise InputError(f"The error function fails for a time and a y of shape {self.shape}: {failure!r}") from failure
+        raise InputError(
+            f"The error function fails for a time and a y of shape {self.shape}: {failure!r}. "
+            "If it is not defined at the default start, give start=."
+        ) from failure
 
     def _follows_state(self, t: Tensor, y: Tensor) -> bool:
         with contextlib.suppress(Exception):
@@ -202,11 +215,16 @@ class Equation(Problem):
         return math.prod(self.shape) * math.prod(self.error_shape)
 
     def placement(self, *others: Any) -> tuple[torch.dtype, torch.device]:
-        return super().placement(self.default_start, *others)
+        dtype, device = super().placement(self.default_start, *others)
+        if self._narrow and self.default_start.dtype == torch.float32:
+            dtype = torch.complex64 if dtype.is_complex else torch.float32
+        return dtype, device
 
     def _call(self, t: Tensor, y: Tensor) -> Tensor:
         with FullPrecision() if self._widen else contextlib.nullcontext():
-            error = self.function(t.to(y.real.dtype), y)
+            # A copy, in case the function works in place.
+            arguments = (float(t), y.numpy(force=True).copy()) if self._numpy else (t.to(y.real.dtype), y.clone())
+            error = self.function(*arguments)
         return error if isinstance(error, Tensor) else as_tensor(error, "The error", finite=False)
 
     def _call_or_nan(self, t: Tensor, y: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torchznn.zeroing.network import Network
 
 # Up to this many numbers the exact Jacobian is cheaper than the iterations that an approximate one needs.
-_SMALL = 48
+_SMALL = 96
 
 
 class NetworkFlow(Flow):
@@ -135,7 +135,7 @@ class NetworkFlow(Flow):
                 parts = {}
                 for name, part in self.network.unpack(b).items():
                     own = modes.get(name)
-                    parts[name] = own.scale(1 / (shift + slopes[name] * own.rates), part) if own else part / shift
+                    parts[name] = own.shifted(shift, slopes[name], part) if own else part / shift
                 return self.network.pack(parts)
 
             return solve

@@ -16,9 +16,10 @@ from torchznn.core.integrate import integrate
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
 from torchznn.zeroing.coefficients import Coefficients
-from torchznn.zeroing.coordinates import ErrorCoordinates, Unfit
+from torchznn.zeroing.coordinates import ErrorCoordinates
 from torchznn.zeroing.field import NetworkFlow
 from torchznn.zeroing.regularity import Volumes
+from torchznn.zeroing.routes import Unfit
 from torchznn.zeroing.stages import Stage, States
 
 _ROUGH = 1e-4

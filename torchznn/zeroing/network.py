@@ -14,12 +14,12 @@ from torchznn.core.signals import signals_of
 from torchznn.core.solution import Solution
 from torchznn.core.solve import System
 from torchznn.core.tensors import as_tensor, broadcast_batches
-from torchznn.zeroing.coordinates import ErrorCoordinates, Jumps, Unfinished, Unfit
+from torchznn.zeroing.coordinates import ErrorCoordinates, Jumps, Unfinished
 from torchznn.zeroing.field import NetworkFlow
 from torchznn.zeroing.guided import Guided
 from torchznn.zeroing.laws import Law, Moment
 from torchznn.zeroing.problem import Problem, matrix_shape
-from torchznn.zeroing.routes import Integration, Modal
+from torchznn.zeroing.routes import Integration, Modal, Unfit
 from torchznn.zeroing.stages import Descent, Stage, States
 
 # torchdiffeq's own solvers step past the final time; they may go this share of a sampled signal's span beyond it.
@@ -191,7 +191,7 @@ class Network(System):
         fixed = self.problem.constant and self.law.proportional and self.law.steady and self.has_modes
         # Eigenvectors have no gradient where eigenvalues repeat.
         learnable = any(x.requires_grad for x in [*self.problem.parameters(), *self.problem.buffers()])
-        return [Modal if fixed and not (learnable and torch.is_grad_enabled()) else Integration]
+        return [Modal, Integration] if fixed and not (learnable and torch.is_grad_enabled()) else [Integration]
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
         routes, start, looks = self._routes(settings), self._held(state), 0

@@ -17,7 +17,7 @@ from torchznn.core.signals import Signal, jets, values_of
 from torchznn.core.sources import as_signal
 from torchznn.core.tensors import KeepsComplex, Rows, as_tensor, broadcast_batches, placement
 from torchznn.zeroing.coefficients import Coefficients
-from torchznn.zeroing.stages import Modes, Stage
+from torchznn.zeroing.stages import Gram, Modes, Stage
 
 # Times are taken in chunks of about this many numbers, which keeps memory flat and the work in cache.
 _CHUNK = 2**19
@@ -168,8 +168,8 @@ class Problem(KeepsComplex):
         """The gradient of half the squared error, which `tz.GNN` descends."""
         return self.mismatch(c, y)
 
-    def modes(self, c: Coefficients) -> Modes | None:
-        """The gradient's Jacobian, if it has this form."""
+    def modes(self, c: Coefficients) -> Modes | Gram | None:
+        """The gradient's Jacobian, if it is linear and has structure."""
         return None
 
     def direct(self, c: Coefficients) -> Tensor:

@@ -18,10 +18,14 @@ from torchznn.zeroing.field import NetworkFlow
 from torchznn.zeroing.problem import chunks
 from torchznn.zeroing.record import Record
 from torchznn.zeroing.regularity import Volumes, first_rank_change, rank_change_error, volumes, watch_times
-from torchznn.zeroing.stages import Descent, States
+from torchznn.zeroing.stages import Descent, Modes, States
 
 if TYPE_CHECKING:
     from torchznn.zeroing.network import Network
+
+
+class Unfit(Exception):
+    """This route cannot vouch for the trajectory, so the next one must take over."""
 
 
 class Route:
@@ -149,7 +153,8 @@ class Modal(Route):
         network, (stage,) = self.network, self.network.stages
         c = self.fix_ranks(self.segments[0])
         modes = stage.modes([None if part is None else part[0] for part in stage.prepare(c)])
-        assert modes is not None
+        if not isinstance(modes, Modes):
+            raise Unfit
         start, rates = self.start["Y"], modes.rates.double().clamp(min=1e-150)
         # GNN may never come near an ill-conditioned solution, so its way is measured from its first gradient.
         descends = isinstance(stage, Descent)

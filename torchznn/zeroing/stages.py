@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
@@ -26,6 +27,34 @@ class Modes(NamedTuple):
     def scale(self, factors: Tensor, y: Tensor) -> Tensor:
         """Multiply each mode of `y` by its factor."""
         return sandwich(self.left, factors * sandwich(adjoint(self.left), y, self.right), adjoint(self.right))
+
+    def shifted(self, shift: float, slope: Tensor, b: Tensor) -> Tensor:
+        """x with shift·x + slope·map(x) = b."""
+        return self.scale(1 / (shift + slope * self.rates), b)
+
+
+class Gram(NamedTuple):
+    """A self-adjoint, positive semidefinite map whose modes are not known."""
+
+    apply: Callable[[Tensor], Tensor]
+
+    def shifted(self, shift: float, slope: Tensor, b: Tensor) -> Tensor:
+        """As `Modes.shifted`, roughly, by conjugate gradients."""
+
+        def dot(x: Tensor, y: Tensor) -> Tensor:
+            return (x.conj() * y).real.sum((-2, -1), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
+
+        x, residual, direction = torch.zeros_like(b), b, b
+        size = first = dot(b, b)
+        for _ in range(200):
+            image = shift * direction + slope * self.apply(direction)
+            length = size / dot(direction, image)
+            x, residual = x + length * direction, residual - length * image
+            size, before = dot(residual, residual), size
+            if ((size < 1e-5 * first) | (size == before)).all():
+                break
+            direction = residual + size / before * direction
+        return x
 
 
 def adjoint(matrix: Tensor | None) -> Any:
@@ -83,7 +112,7 @@ class Stage:
     #: Whether several states may have the same error.
     branches = False
 
-    def modes(self, frame: Any) -> Modes | None:
+    def modes(self, frame: Any) -> Modes | Gram | None:
         """The stiff part of the rate's Jacobian under the linear law, divided by −γ, if it has this form."""
         return None
 
@@ -109,7 +138,7 @@ class Descent(Stage):
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         return drive(self.error(self._coefficients(frame), states))
 
-    def modes(self, frame: Any) -> Modes | None:
+    def modes(self, frame: Any) -> Modes | Gram | None:
         return self.problem.modes(self._coefficients(frame))
 
 

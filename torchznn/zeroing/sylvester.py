@@ -1,9 +1,12 @@
 """Sylvester and Lyapunov equations."""
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.linalg import solve_sylvester
 from torch import Tensor
 
 from torchznn.core.errors import InputError
@@ -13,26 +16,35 @@ from torchznn.core.sources import as_signal
 from torchznn.zeroing.coefficients import Coefficients
 from torchznn.zeroing.laws import Drive
 from torchznn.zeroing.problem import Problem, size_of
-from torchznn.zeroing.stages import Stage, States
+from torchznn.zeroing.stages import Gram, Stage, States
 from torchznn.zeroing.weighted import with_rates
 
 OPERATOR = "The map X -> AX + XB"
-_REFINEMENTS = 30
+_REFINEMENTS = 4
 
 
 def _diagonalise(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Eigenvalues, eigenvectors and their inverse; of a slightly moved matrix where it is nearly defective."""
+    """Eigenvalues, eigenvectors and their inverse, which is 0 where the matrix is too near a defective one."""
     values, vectors = torch.linalg.eig(matrix)
     inverse = torch.linalg.inv_ex(vectors).inverse
-    eps, size = torch.finfo(matrix.dtype).eps, matrix.shape[-1]
-    defective = ~(frobenius(inverse) < size * eps**-0.3)
-    if defective.any():
-        generator = torch.Generator().manual_seed(0)
-        nudge = torch.randn(size, size, generator=generator, device="cpu").to(matrix) * eps ** (1 / 3) / size
-        moved = matrix[defective] + nudge * frobenius(matrix[defective])[..., None, None]
-        values[defective], vectors[defective] = torch.linalg.eig(moved)
-        inverse[defective] = torch.linalg.inv_ex(vectors[defective]).inverse
-    return values, vectors, inverse
+    return values, vectors, inverse.where((frobenius(inverse) < 1e5)[..., None, None], 0)
+
+
+class _Schur(torch.autograd.Function):
+    """SciPy's solver for stacks (K, ·, ·) that eigenvectors cannot handle; torch has no Schur form."""
+
+    @staticmethod
+    def forward(ctx: Any, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        stacks = (matrix.numpy(force=True) for matrix in (A, B, C))
+        X = torch.from_numpy(np.stack([solve_sylvester(*parts) for parts in zip(*stacks, strict=True)])).to(C)
+        ctx.save_for_backward(A, B, X)
+        return X
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        A, B, X = ctx.saved_tensors
+        pulled = _Schur.apply(A.mH, B.mH, grads[0].nan_to_num())
+        return -pulled @ X.mH, -X.mH @ pulled, pulled
 
 
 class _Spectra:
@@ -53,7 +65,7 @@ class _Spectra:
 
 
 def _solve(A: Tensor, B: Tensor, parts: Any, target: Tensor) -> Tensor:
-    """X with AX + XB = target, refined until rounding error; NaN where the equation is too near singular.
+    """X with AX + XB = target, refined until rounding error.
 
     The refinement repairs the error of the eigenvectors, and carries the gradient.
     """
@@ -66,11 +78,15 @@ def _solve(A: Tensor, B: Tensor, parts: Any, target: Tensor) -> Tensor:
         change = (change if target.is_complex() else change.real).to(target.dtype)
         x = change if x is None else x + change
         residual = target - A @ x - x @ B
-        rough = frobenius(residual.detach()) > 8 * eps * scale * frobenius(x.detach())
+        rough = ~(frobenius(residual.detach()) <= 8 * eps * scale * frobenius(x.detach()))
         if not rough.any() and (iteration >= 2 or not residual.requires_grad):
             return x
     assert x is not None
-    return x.where(~rough[..., None, None], math.nan)
+    rough &= frobenius(target.detach()).isfinite()
+    if not rough.any():
+        return x
+    hard = (matrix.expand(*rough.shape, -1, -1)[rough] for matrix in (A, B, target))
+    return x.masked_scatter(rough[..., None, None], _Schur.apply(*hard))
 
 
 class _SylvesterStage(Stage):
@@ -148,6 +164,10 @@ class Sylvester(Problem):
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         error = self.mismatch(c, y)
         return c["A"].mH @ error + error @ c["B"].mH
+
+    def modes(self, c: Coefficients) -> Gram:
+        homogeneous = Coefficients(c.t, {**c.values, "C": c["C"].new_zeros(())})
+        return Gram(functools.partial(self.gradient, homogeneous))
 
     def scale(self, c: Coefficients) -> Tensor:
         return frobenius(c["C"]) / (frobenius(c["A"]) + frobenius(c["B"]))
