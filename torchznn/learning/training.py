@@ -29,7 +29,8 @@ from torchznn.learning.records import Records
 Step = Callable[..., Any]
 
 _OVERLAP = 4
-# The linearisation is exact in the weights that the output is linear in, and damping them only slows the descent.
+# The linearisation is exact in the weights that the output is linear in, so short stages damp them less and
+# get further. One long stage, as on exact steps of a known plant, ends lower with even damping.
 _LINEAR_DAMPING = 0.01
 # Shorter windows only prepare for the longer ones, so they take fewer rows and never end a fit.
 _FIRST_TO_COUNT = 16
@@ -223,7 +224,8 @@ class Training:
         def evaluate() -> float:
             return objective.loss() + float(penalty @ parameters_to_vector(self.weights).square())
 
-        metric = self.model.network.hidden_weights().double().clamp_min(_LINEAR_DAMPING)
+        share = _LINEAR_DAMPING if len(self.lengths) > 1 else 1.0
+        metric = self.model.network.hidden_weights().double().clamp_min(share)
         loss += float(penalty @ weights.square())
         model = LeastSquares(loss, curvature, gradient + penalty * weights, evaluate, metric)
         step(closure=lambda: model)
