@@ -49,6 +49,8 @@ def test_moments_bound_the_true_sums(scale, decay):
     [
         ("step(1.3 - s)", None, 1.3),
         (1.0, 0.4, 0.4),
+        ("exp(-s) + 500 * step(s - 40.3) * step(40.302 - s)", None, 2),
+        (tz.as_signal(lambda s: math.exp(-s) + 100 * float(9.3 <= s < 9.31), breakpoints=[9.3, 9.31]), None, 2),
         ("exp(-(s - 3)^2 / 0.0001) + exp(-50 * s)", None, math.sqrt(math.pi) / 100 + 0.02),
         ("1000 * exp(-1000 * s)", None, 1),
         (lambda s: 1 / math.cosh(s), None, math.pi / 2),
@@ -59,6 +61,17 @@ def test_the_table_keeps_the_tolerance(function, support, mass):
     kernel = Kernel(function, support)
     assert kernel.table.integrate(0, kernel.support) == approx(mass, rel=1e-9)
     assert len(kernel.edges) < 400
+
+
+def test_the_rounding_of_float32_is_not_tabulated():
+    kernel = Kernel(lambda s: (-s.float()).exp() * (s < 2.3))
+    assert len(kernel.edges) < 100 and kernel.jumps.tolist() == approx([2.3])
+    assert 1 - math.exp(-2.3) <= kernel.moment(REALS)(0.0) == approx(1 - math.exp(-2.3), rel=1e-5)
+
+
+def test_a_spline_may_dip_between_samples_that_do_not():
+    values = Kernel(tz.Sampled(np.arange(7.0), [0, 0, 1, 1, 0, 0, 0.0]))(np.linspace(0, 6, 25))
+    assert values.min() == 0 and values[::4] == approx([0, 0, 1, 1, 0, 0, 0], abs=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,41 @@ def test_a_general_kernel_agrees_with_the_exponential_one(example, starts):
         assert_close(general.states[name], exact.states[name], rtol=0, atol=1e-7)
 
 
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_pulse_in_the_history_is_not_stepped_over(sampled):
+    lags, width = np.linspace(-5, 0, 2001), 0.01 if sampled else 0.05
+    pulse, area = [[f"exp(-((t + 3.1) / {width})^2)"]], width * math.sqrt(math.pi)
+    if sampled:
+        pulse = tz.Sampled(lags, tz.as_signal(pulse)(lags))
+    net = tz.CliffordHopfield(REAL, [0.0], B=[[[1.0]]], activation="x", delay=5.0)
+    assert tz.solve(net, pulse, [0, 5, 200], rtol=1e-5).y[1].item() == approx(area, rel=1e-4)
+    net = tz.CliffordHopfield(REAL, [0.0], G=[[[1.0]]], activation="x", kernel=tz.ExponentialKernel(0.01))
+    assert tz.solve(net, pulse, [0, 0.01]).y[1].item() == approx(1e-4 * math.exp(-0.031) * area, rel=1e-3)
+
+
+def test_a_late_time_is_not_moved_to_the_end_of_its_interval():
+    scale = tz.TimeScale.intervals([(1e7, 1e7 + 101), (1e7 + 200, 1e7 + 300)])
+    assert scalar(1.0, [1e7, 1e7 + 100], C=0.01, timescale=scale) == approx([1, math.exp(-1)])
+
+
+def test_grids_that_meet_up_to_rounding_share_their_points():
+    scale = tz.TimeScale.points(np.r_[np.cumsum(np.full(100, 0.1)), np.arange(41) / 4])
+    assert scale.min_graininess == approx(0.05)
+    assert scalar(1.0, [0, 7.3, 10], C=1.0, timescale=scale)[-1] == approx((0.9**4 * 0.95**2) ** 20)
+
+
+def test_activations_as_people_write_them():
+    assert scalar(1.0, [0, 1], A=1.0, activation="tanh") == scalar(1.0, [0, 1], A=1.0, activation="tanh(x)")
+    assert tz.CliffordHopfield(REAL, [1.0], activation="log(1 + exp(x))", lipschitz=1).lipschitz == 1
+
+
+def test_a_fast_kernel_turns_to_the_stiff_method():
+    """In the limit the kernel looks at the present."""
+    net = tz.CliffordHopfield(REAL, [0.0], G=[[[-1.0]]], activation="x", kernel=tz.ExponentialKernel(1e7))
+    sol = tz.solve(net, [[1.0]], [0, 2.0])
+    assert sol.y[-1].item() == approx(math.exp(-2), rel=1e-5) and sol.stats["steps"] < 400
+
+
 def test_a_box_kernel_has_its_closed_form():
     """Until t = 1, x' = −∫ over the last unit of time gives x'' = 1 − x."""
     t = np.linspace(0, 1, 5)
@@ -255,6 +290,9 @@ def test_cuda_agrees_with_the_cpu(example, starts):
         ({"activation": lambda x: x.flip(-1) / 8}, "its own input"),
         ({"activation": torch.sign, "lipschitz": 50}, "breaks lipschitz"),
         ({"activation": "x^2 / 100"}, "breaks lipschitz"),
+        ({"activation": "x^2 / 10000"}, "breaks lipschitz"),
+        ({"activation": "tanh(x) * cos(t) / 4"}, "on x alone"),
+        ({"kernel": "exp(-s) * cos(t)^2"}, "on s alone"),
         ({"activation": math.tanh}, "activation fails"),
         ({"activation": torch.nn.ReLU(inplace=True)}, "overwrites"),
         ({"timescale": tz.TimeScale.discrete(0.3)}, "4, which is not on the time scale"),

@@ -43,6 +43,18 @@ def test_a_users_file_with_designed_gains(run_task):
     assert len(tz.load(folder / "solution.npz").t) == 101
 
 
+def test_a_missing_bound_is_named_before_the_simulation(run_task, monkeypatch):
+    monkeypatch.delattr("torchznn.experiments.clifford.solve")
+    Path("mine.yaml").write_text(NETWORK + "activation: sigmoid")
+    with pytest.raises(tz.InputError, match="lipschitz="):
+        run_task("simulate", "experiment=clifford_file", "network.path=mine.yaml")
+
+
+def test_real_neurons_take_a_flat_list_of_inputs():
+    pair, _ = build_pair({"algebra": [0, 0], "C": 1, "E": ["sin(t)", "0.5"]})
+    assert pair.network.E(0.0).tolist() == [[0], [0.5]]
+
+
 @pytest.mark.parametrize("dim", [1, 2])
 def test_all_formats_give_the_same_network(dim):
     A = np.arange(4.0 * dim).reshape(2, 2, dim).squeeze()
@@ -68,6 +80,7 @@ def test_all_formats_give_the_same_network(dim):
         ("[5e-1, 0]", "[5e-1]", "different lengths"),
         ("0.05", "weekly", "timescale must be"),
         ("0.05", "[0, 10]", "one interval or two points"),
+        ("kernel: 2", "kernel_support: 2", "without a kernel"),
         ("K1: 7", "K1: 7\nk1: 8", "k1 twice"),
     ],
 )

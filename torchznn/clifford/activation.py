@@ -10,17 +10,26 @@ from torch import Tensor
 
 from torchznn.clifford.quadrature import like
 from torchznn.core.errors import InputError
-from torchznn.core.formulas import Formula
+from torchznn.core.formulas import FUNCTIONS, Formula
 
 Activation = Callable[[Tensor], Tensor]
 
 
+def in_t(text: str, variable: str, name: str) -> str:
+    """A formula in `variable` as one in t, the only variable that formulas know."""
+    renamed = re.sub(rf"\b{variable}\b", "t", text)
+    if renamed != text and re.search(r"\bt\b", text):
+        raise InputError(f"{name} {text!r:.80} must depend on {variable} alone; it cannot vary with the time t.")
+    return renamed
+
+
 class _Written:
-    """A formula in x, applied to each coefficient."""
+    """A formula in x or the name of a function, applied to each coefficient."""
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.formula = Formula(re.sub(r"\bx\b", "t", text), f"The activation {text!r:.80}, with x read as t,")
+        formula = f"{text}(t)" if text in FUNCTIONS else in_t(text, "x", "The activation")
+        self.formula = Formula(formula, f"The activation {text!r:.80}, with x read as t,")
 
     def __call__(self, x: Tensor) -> Tensor:
         values = self.formula.values(x.flatten()).view_as(x)
@@ -60,7 +69,8 @@ def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | 
         _apply(activation, like(random.normal(size=(2, *state.shape)), state))
         return
     half = min(max(2**17 // state.numel(), 200), 2000)
-    line = np.sinh(np.linspace(-1, 1, 2 * half + 1) * 12) / 200
+    far = np.geomspace(500, 1e9, 24)
+    line = np.r_[-far[::-1], np.sinh(np.linspace(-1, 1, 2 * half + 1) * 12) / 200, far]
     sweep = like(line, state)[:, None, None].expand(-1, *state.shape)
     # Half of the coefficients stay put, which exposes an output that depends on another's input.
     scatter = random.normal(size=(32, *state.shape)) * np.geomspace(0.03, 30, 32)[:, None, None]
@@ -70,6 +80,8 @@ def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | 
         bound = lipschitz.detach().to(a).expand_as(a)
         rounding = 8 * torch.finfo(a.dtype).eps * (1 + fa.abs() + fb.abs() + bound * a.abs())
         excess = ((fa - fb).abs() - bound * (a - b).abs() - rounding).nan_to_num(torch.inf)
+        # Far out, a sound formula such as log(1 + exp(x)) overflows.
+        excess[~(fa - fb).isfinite() & (torch.maximum(a.abs(), b.abs()) > 80)] = 0
         if (excess > 0).any():
             ratio = ((fa - fb).abs() / (a - b).abs() / bound).nan_to_num(torch.inf).where(excess > 0, 0.0)
             i = tuple(int(index) for index in np.unravel_index(int(ratio.argmax()), a.shape))

@@ -8,6 +8,10 @@ from torch import Tensor
 from torchznn.clifford.activation import Activation
 
 
+def _damp(total: Tensor, x: Tensor, gain: Tensor | None) -> Tensor:
+    return total if gain is None else torch.addcmul(total, gain, x, value=-1)
+
+
 def _weigh(total: Tensor, x: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return total
@@ -18,7 +22,7 @@ def _weigh(total: Tensor, x: Tensor, weights: Tensor | None) -> Tensor:
 
 @dataclass
 class Equations:
-    """X^Δ = −own·X − leak·X(t − γ) − lag·X(t − σ) + A F + B F(t − σ) + G ∫K F − spread·∫K z + E.
+    """X^Δ = −own·X − leak·X(t − γ) − lag·X(t − σ) + A F + B F(t − σ) + ∫K (G F − spread·X) + E.
 
     X is (copies, *batch, n): the state x alone, or x and the error z. F is f(x) for x, and f(x + z) − f(x) for z.
     Holding z and not the response lets the tolerance apply to the error, however small it gets.
@@ -50,23 +54,16 @@ class Equations:
         drive, response = self._activate(X.cumsum(self._axis)).unbind(self._axis)
         return torch.stack([drive, response - drive], self._axis)
 
-    def remembered(self, X: Tensor, F: Tensor | None = None) -> Tensor:
-        """What the kernel integrates: F, followed by z if the controller needs it."""
-        F = self.sense(X) if F is None else F
-        return F if self.spread is None else torch.cat([F, X.narrow(self._axis, 1, 1)], self._axis)
+    def add_remembered(self, total: Tensor, X: Tensor, F: Tensor) -> Tensor:
+        """Add what the kernel integrates."""
+        return _weigh(_damp(total, X, self.spread), F, self.G)
 
     def add_present(self, total: Tensor, X: Tensor, F: Tensor) -> Tensor:
-        return _weigh(total if self.own is None else torch.addcmul(total, self.own, X, value=-1), F, self.A)
+        return _weigh(_damp(total, X, self.own), F, self.A)
 
     def add_leak(self, total: Tensor, X: Tensor) -> Tensor:
-        return total if self.leak is None else torch.addcmul(total, self.leak, X, value=-1)
+        return _damp(total, X, self.leak)
 
     def add_delayed(self, total: Tensor, X: Tensor) -> Tensor:
-        total = total if self.lag is None else torch.addcmul(total, self.lag, X, value=-1)
+        total = _damp(total, X, self.lag)
         return total if self.B is None else _weigh(total, self.sense(X), self.B)
-
-    def add_distributed(self, total: Tensor, integral: Tensor) -> Tensor:
-        if self.spread is not None:
-            integral, error = integral.split(2, self._axis)
-            total = torch.addcmul(total, self.spread, error, value=-1)
-        return _weigh(total, integral, self.G)

@@ -18,6 +18,7 @@ class Start:
     def __init__(self, signals: Sequence[Signal], batch: tuple[int, ...], t0: float, like: Tensor) -> None:
         self.signals, self.batch, self.t0, self.like = signals, batch, t0, like
         self.constant = all(signal.constant for signal in signals)
+        self.max_step = min(signal.max_step for signal in signals)
         self.state = self._evaluate(torch.full((1,), t0, dtype=torch.float64, device=like.device))[0]
 
     def __call__(self, t: Tensor) -> Tensor:
@@ -59,8 +60,7 @@ class History:
         self._add(_Record(time, 1.0, X.reshape(1, -1)), time)
 
     def add_step(self, step: Step, on_trial: bool = False) -> None:
-        copies = self.start.state.shape[0]
-        coefficients = torch.stack([coefficient[:copies] for coefficient in step.coefficients]).flatten(1)
+        coefficients = torch.cat([coefficient[:1] for coefficient in step.coefficients]).flatten(1)
         self._add(_Record(step.start, step.end - step.start or 1.0, coefficients), step.start if on_trial else step.end)
         self._on_trial = on_trial
 

@@ -113,7 +113,7 @@ def tighten(system: ErrorSystem, found: Multipliers) -> Multipliers | None:
     return Multipliers(P, R, alphas)
 
 
-def solve(system: ErrorSystem, alphas: np.ndarray) -> Multipliers | None:
+def solve(system: ErrorSystem, alphas: np.ndarray, iterations: int = 2500) -> Multipliers | None:
     """The P and R that satisfy the inequality at `alphas` with the widest margin, still unchecked.
 
     It is posed for Q = P⁻¹ and S = (LRL)⁻¹, where only diagonal matrices multiply Q, so the problem stays sparse.
@@ -153,7 +153,7 @@ def solve(system: ErrorSystem, alphas: np.ndarray) -> Multipliers | None:
         warnings.simplefilter("ignore")
         try:
             cp.Problem(cp.Maximize(margin), constraints).solve(
-                "SCS", eps=1e-5, max_iters=min(_SOLVER_WORK // n**2, 2500), canon_backend="SCIPY"
+                "SCS", eps=1e-5, max_iters=min(_SOLVER_WORK // n**2, iterations), canon_backend="SCIPY"
             )
         except cp.SolverError:
             return None

@@ -1,7 +1,6 @@
 """Kernels of the distributed delay."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from torchznn.clifford import quadrature
+from torchznn.clifford.activation import in_t
 from torchznn.clifford.timescale import MAX_POINTS, TimeScale
 from torchznn.core.errors import InputError
 from torchznn.core.results import Result, to_numpy
+from torchznn.core.sampled import Sampled
 from torchznn.core.sources import as_signal
 from torchznn.core.tensors import as_tensor, keep, positive
 
 #: The longest lag at which a kernel is looked at when it has no `support`.
 MAX_LAG = 2.0**20
 _SHORTEST_LAG = 2.0**-20
+# Jumps are looked up to this lag, since a formula such as floor(s) has no end of them.
+_LAST_JUMP = 1024
 # The tolerance is shared among about this many panels.
 _SHARES = 256
 
@@ -81,9 +84,9 @@ class Kernel:
     follows a gap μ. On hℤ that is h·Σ K(jh)·f(t − jh). A step costs time in proportion to `support`.
 
     Args:
-        function: a function of the lag s, a formula in s, or a `Sampled` signal.
+        function: a function of the lag s, a formula in s, or a `Sampled` signal, whose dips below 0 count as 0.
         support: the lag beyond which K is 0. By default, where the rest of the mass falls below the tolerance.
-        tolerance: the error allowed in ∫|K|, as a share of the mass.
+        tolerance: the error allowed in ∫|K|, as a share of the mass. The rounding of a float32 function adds to it.
 
     >>> kernel = tz.clifford.Kernel("4 * s * exp(-2 * s)")
     >>> round(kernel.moment(tz.TimeScale.real())(0.0), 6), round(kernel.support)
@@ -93,10 +96,14 @@ class Kernel:
     def __init__(self, function: Any, support: float | None = None, tolerance: float = 1e-9) -> None:
         from scipy.interpolate import PPoly
 
-        text = re.sub(r"\bs\b", "t", function) if isinstance(function, str) else function
+        text = in_t(function, "s", "The kernel") if isinstance(function, str) else function
         self._signal = as_signal(text, "The kernel")
         if self._signal.shape or self._signal.is_complex:
             raise InputError(f"The kernel must give one real number for each lag; it has shape {self._signal.shape}.")
+        # The rounding of a function that works in float32 must not be taken for detail.
+        single = self._signal.dtype == torch.float32 or getattr(self._signal, "eps", 0.0) > 1e-10
+        self._dtype = torch.float32 if single else torch.float64
+        self._rounding = 16 * torch.finfo(self._dtype).eps
         self.tolerance = positive(tolerance, "tolerance")
         if not 1e-15 <= self.tolerance <= 1e-2:
             raise InputError(f"The kernel's tolerance must be from 1e-15 to 1e-2; got {tolerance:g}.")
@@ -142,6 +149,8 @@ class Kernel:
         flat = torch.from_numpy(np.ravel(lags).astype(float))
         with torch.no_grad():
             values = to_numpy(self._signal.values(flat.to(self._signal.device))).astype(float)
+        if isinstance(self._signal, Sampled) and self._signal.samples.min() >= 0:
+            values = values.clip(0)
         if (bad := ~(values >= -1e-12 * np.abs(values).max(initial=0)) | (values == math.inf)).any():
             raise InputError(
                 f"The kernel is {values[bad][0]:g} at the lag {flat.numpy()[bad][0]:.6g}; it must be finite and not "
@@ -155,11 +164,11 @@ class Kernel:
         parts, mass, added, start = [], 0.0, 0.0, 0.0
         stop = _SHORTEST_LAG * (1.0 if reach == math.inf else reach)
         while start < (MAX_LAG if reach == math.inf else reach):
-            edges = np.linspace(start, stop, 33)
+            edges = np.union1d(np.linspace(start, stop, 33), self._features(start, stop))
             share = self.tolerance / _SHARES
             try:
                 part = quadrature.resolve(
-                    lambda lags: torch.from_numpy(self(lags)),
+                    lambda lags: torch.from_numpy(self(lags)).to(self._dtype),
                     *(edges[:-1], edges[1:], share * mass, share * (stop - start) / 32, "The kernel"),
                 )
             except InputError:
@@ -167,10 +176,17 @@ class Kernel:
                 if start > 256 and added < self.tolerance**2 * mass:
                     break
                 raise
-            parts.append(part)
+            parts.append(part._replace(values=part.values.double()))
             added = float((quadrature.weights(part.low, part.high) * part.values.numpy()).sum())
             mass, start, stop = mass + added, stop, 2 * stop
         return quadrature.join(*parts)
+
+    def _features(self, start: float, stop: float) -> np.ndarray:
+        """The lags at which a narrow window or a peak among samples could hide between the nodes."""
+        if (spacing := self._signal.max_step) < math.inf:
+            return np.arange(start, stop, spacing)
+        jumps = self._signal.breakpoints(start, stop) if stop <= _LAST_JUMP else []
+        return np.clip(jumps, start, stop)
 
     def _coarsen(self, low: np.ndarray, high: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The edges of fewer panels, each of which fits the fine ones within it."""
@@ -181,6 +197,7 @@ class Kernel:
             width = high[j - 1] - low[i]
             powers = quadrature.TO_POWERS @ self(low[i] + width * quadrature.NODES)
             misfit = np.abs(np.polyval(powers[::-1], (lags[i:j] - low[i]) / width) - values[i:j])
+            misfit = (misfit - self._rounding * values[i:j]).clip(0)
             if j - i == 1 or (misfit * weights[i:j]).sum() <= self.tolerance * self._mass / _SHARES:
                 edges.append(high[j - 1])
             else:
@@ -239,6 +256,7 @@ class Kernel:
             weights = 1.001 * width * maximum_filter1d(peaks, cells, mode="constant", origin=(cells - 1) // 2)
             lags = width * np.arange(1, len(peaks) + 1)
         # The last term stands for the table's error and for the tail that was cut off.
-        lags, weights = np.append(lags, self.support), np.append(weights, 4 * self.tolerance * weights.sum())
+        unseen = 4 * (self.tolerance + self._rounding) * weights.sum()
+        lags, weights = np.append(lags, self.support), np.append(weights, unseen)
         limit = min(self._limit, 500 / lags.max())
         return Moment(float(limit), lags=torch.from_numpy(lags), weights=torch.from_numpy(weights))

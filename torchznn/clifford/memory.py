@@ -22,20 +22,24 @@ _BLOCK = 2**20
 
 def _intervals(start: Start, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The intervals among a history's pieces, cut at its jumps and short enough to show its features."""
-    guides = np.linspace(low[0], high[-1], 0 if start.constant else 129)
-    jumps = [time for signal in start.signals for time in signal.breakpoints(low[0], high[-1])]
-    marks = np.unique(np.concatenate([low, high, guides, jumps]))
+    first, last, parts = low[0], high[-1], [low, high]
+    if not start.constant:
+        # A slow kernel looks far back, yet the features of a history tend to lie near its end.
+        parts += [np.linspace(first, last, 65), last - (last - first) * np.geomspace(1e-4, 0.25, 96)]
+    for signal in start.signals:
+        parts.append(np.array(signal.breakpoints(first, last)))
+        if signal.max_step < math.inf:
+            parts.append(np.arange(max(first, signal.span[0]), last, signal.max_step))
+    marks = np.unique(np.concatenate(parts).clip(first, last))
     inside = marks[:-1] < high[np.searchsorted(low, marks[:-1], "right") - 1]
     return marks[:-1][inside], marks[1:][inside]
 
 
-def exponential_integral(
-    integrand: Integrand, start: Start, rate: Tensor, scale: TimeScale, settings: Settings
-) -> Tensor:
-    """The state of an exponential kernel that has run through the whole history."""
+def exponential_state(integrand: Integrand, start: Start, rate: Tensor, scale: TimeScale, settings: Settings) -> Tensor:
+    """The integral of an exponential kernel over the whole history, divided by its rate."""
     total = integrand(np.array([start.t0]))[0]
     if start.constant:
-        return total
+        return total / rate
     speed, gap = float(rate.detach()), scale.max_graininess
     horizon = gap + 36 / (math.log1p(speed * gap) / gap if gap else speed)
     low, high = scale.pieces(start.t0 - horizon, start.t0)
@@ -57,9 +61,10 @@ def exponential_integral(
         return (integrand(times) - present) * density.to(total).view(-1, *[1] * total.ndim)
 
     if len(a):
-        a, b, values = quadrature.resolve(weighted, a, b, settings.atol, settings.rtol / speed / 10, "The history")
+        tolerances = settings.atol * speed, settings.rtol / speed / 10
+        a, b, values = quadrature.resolve(weighted, a, b, *tolerances, "The history")
         total = total + torch.tensordot(like(quadrature.weights(a, b), values), values, 2)
-    return total
+    return total / rate.to(total)
 
 
 class Convolution:

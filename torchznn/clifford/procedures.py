@@ -16,6 +16,8 @@ from torchznn.core.results import to_numpy
 from torchznn.core.tensors import as_tensor
 
 _MAX_STAGES = 10
+# The iterations that the solver gets to improve on a certificate; more add under 1% to the rate.
+_POLISH = 400
 
 
 def unknown(reason: str) -> SynchronizationCertificate:
@@ -88,7 +90,7 @@ def by_search(system: ErrorSystem) -> SynchronizationCertificate:
     alphas = np.r_[found.alphas[0] + max(missing, 0.0), found.alphas[1:]]
     if close and alphas[0] > 0 and alphas[0] * system.lags.max_graininess < 1:
         try:
-            solved = inequality.solve(system, alphas)
+            solved = inequality.solve(system, alphas, _POLISH) if result else inequality.solve(system, alphas)
         except MissingExtraError:
             if result is None:
                 raise

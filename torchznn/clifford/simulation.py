@@ -14,7 +14,7 @@ from torchznn.clifford.equations import Equations
 from torchznn.clifford.history import History, Start
 from torchznn.clifford.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.kinks import kinks
-from torchznn.clifford.memory import Convolution, exponential_integral
+from torchznn.clifford.memory import Convolution, exponential_state
 from torchznn.clifford.timescale import TimeScale
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.flow import Flow, Linearization, Settings, Step
@@ -26,10 +26,12 @@ from torchznn.core.tensors import Rows
 # Pieces of the scale whose delays and inputs are evaluated at once.
 _CHUNK = 256
 _TRIES = 3
+# A history that a delay reads takes this many steps at least, so that its features are not stepped over.
+_HISTORY_STEPS = 32
 
 
 class Simulation(Flow):
-    """One run. Its state y is X followed by the integrals of an exponential kernel, (parts, *batch, n).
+    """One run. Its state y (parts, copies, *batch, n) is X, then an exponential kernel's integral divided by its rate.
 
     A frame holds every term that is known before the step: the input and all that the history gives.
     """
@@ -57,19 +59,20 @@ class Simulation(Flow):
         pairs = ((leakage, equations.add_leak), (delay, equations.add_delayed))
         self.delays = [(lag, add) for lag, add in pairs if lag is not None]
         self.history = History(start, max((lag.reach for lag, _ in self.delays), default=0.0))
-        self.y = start.state
+        self.y = start.state[None]
+        self._zero = self.y.new_zeros(()).expand(start.state.shape)
         self.decay: Tensor | None = None
         self.convolution: Convolution | None = None
         if isinstance(kernel, ExponentialKernel):
             self.decay = kernel.rate.to(self.y)
-            integral = exponential_integral(self._integrand, start, self.decay, self.past, settings)
-            self.y = torch.cat([self.y, integral])
+            memory = exponential_state(self._integrand, start, self.decay, self.past, settings)
+            self.y = torch.stack([start.state, memory])
         elif kernel is not None:
             self.convolution = Convolution(kernel, self._integrand, start, self.past, settings)
-        self._zero = self.y.new_zeros(()).expand(start.state.shape)
         self._guessed: tuple[Tensor, Tensor] | None = None
         self._sensed: Tensor | None = None
-        self._tries = 0
+        self._tries, self._retry_step = 0, math.inf
+        self._limit_step()
         self.stats: dict[str, Any] = {"method": "recursion", "evaluations": 0, "steps": 0, "rejected": 0, "gaps": 0}
 
     def _times(self, times: np.ndarray) -> Tensor:
@@ -77,7 +80,13 @@ class Simulation(Flow):
 
     def _integrand(self, times: np.ndarray) -> Tensor:
         source = self.history.start if times.max() <= self.history.start.t0 else self.history
-        return self.equations.remembered(source(self._times(times)))
+        X = source(self._times(times))
+        return self.equations.add_remembered(self._zero.expand_as(X), X, self.equations.sense(X))
+
+    def _limit_step(self) -> None:
+        start, length = self.history.start, self.history.length
+        reading = not start.constant and self.history.now < start.t0 + length
+        self.max_step = min(self._retry_step, start.max_step, length / _HISTORY_STEPS) if reading else self._retry_step
 
     def _input(self, t: Tensor) -> Tensor:
         total = self._zero.expand(len(t), *self._zero.shape)
@@ -99,10 +108,7 @@ class Simulation(Flow):
             guessed = guessed or max(times.tolist()) > self.history.now
             total = add(total, self.history(times))
         if self.convolution is not None:
-            total, guessed = (
-                self.equations.add_distributed(total, self.convolution(to_numpy(t), self.history.now)),
-                True,
-            )
+            total, guessed = total + self.convolution(to_numpy(t), self.history.now), True
         return total, guessed
 
     def frames(self, t: Tensor) -> Sequence[Tensor]:
@@ -113,33 +119,32 @@ class Simulation(Flow):
     def _rate(self, frame: Tensor, y: Tensor) -> Tensor:
         equations = self.equations
         if self.decay is None:
-            return equations.add_present(frame, y, equations.sense(y))
-        X, integral = y.tensor_split((equations.copies,))
-        F = equations.sense(X)
-        rate = equations.add_distributed(equations.add_present(frame, X, F), integral)
-        return torch.cat([rate, (equations.remembered(X, F) - integral).mul_(self.decay)])
+            return equations.add_present(frame[None], y, equations.sense(y))
+        X, memory = y.unbind()
+        F, integral = equations.sense(X), self.decay * memory
+        return torch.stack([equations.add_present(frame + integral, X, F), equations.add_remembered(-integral, X, F)])
 
     def norm(self, x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(torch.linalg.vector_norm(x.detach(), dim=-1), dim=0).max() / math.sqrt(
-            x.shape[0] * x.shape[-1]
-        )
+        members = torch.linalg.vector_norm(torch.linalg.vector_norm(x.detach(), dim=-1), dim=(0, 1))
+        return members.max() / math.sqrt(x.shape[0] * x.shape[1] * x.shape[-1])
 
-    def _damping(self) -> Tensor:
-        """The part of the Jacobian that can be stiff: the gains on the present, and the kernel's rate."""
-        damping, copies = torch.zeros_like(self.y), self.equations.copies
-        if self.equations.own is not None:
-            damping[:copies] = self.equations.own.detach()
-        if self.decay is not None:
-            damping[copies:] = self.decay.detach()
-        return damping
+    def _damping(self) -> tuple[Tensor, Tensor]:
+        """The parts of the Jacobian that can be stiff: the gains on the present, and the kernel's rate."""
+        own, decay = (self._zero if term is None else term.detach() for term in (self.equations.own, self.decay))
+        return own, decay
 
     def linearize(self, frames: Sequence[Tensor], points: Tensor, cautious: bool) -> Sequence[Linearization]:
-        damping = self._damping()
-        return [lambda shift: lambda b: b / (shift + damping)] * len(frames)
+        own, decay = self._damping()
+
+        def solve(shift: float, b: Tensor) -> Tensor:
+            memory = b[1:] / (shift + decay)
+            return torch.cat([(b[:1] + decay * memory.sum(0)) / (shift + own), memory])
+
+        return [lambda shift: lambda b: solve(shift, b)] * len(frames)
 
     def can_linearize(self, y: Tensor) -> bool:
         coupling = sum(w.detach().abs().sum(-2).max() for w in (self.equations.A, self.equations.G) if w is not None)
-        return bool(self._damping().max() > 20 * coupling)
+        return any(term.max() > 20 * coupling for term in self._damping())
 
     def approve(self, step: Step) -> bool:
         """A step that reached into itself stands only if its own polynomial gives the frames that it used."""
@@ -149,18 +154,20 @@ class Simulation(Flow):
         self.history.add_step(step, on_trial=True)
         with torch.no_grad():
             drift = (self._known(t)[0] - used).abs().amax(0) * (step.end - step.start)
-            allowed = self.settings.atol + self.settings.rtol * step.y[: self.equations.copies].abs()
+            allowed = self.settings.atol + self.settings.rtol * step.y[:1].abs()
             if self.norm(drift / allowed) <= 0.5:
                 return True
         self._tries += 1
         if self._tries % _TRIES == 0:
-            self.max_step = (step.end - step.start) / 2
+            self._retry_step = (step.end - step.start) / 2
+            self._limit_step()
         return False
 
     def accept(self, step: Step) -> None:
         self.y, self._sensed, self._tries = step.y, None, 0
-        self.max_step *= 1.2
+        self._retry_step *= 1.2
         self.history.add_step(step)
+        self._limit_step()
         if self.convolution is not None and step.end > step.start:
             self.convolution.add_interval(step.start, step.end)
         if self.settings.progress:
@@ -213,7 +220,7 @@ class Simulation(Flow):
                 if not math.isfinite(self.y.detach().sum()):
                     raise SolverError(f"The state overflows at t = {start:.6g}: the network diverges.", start)
                 for _ in range(filled[index] - rows.filled):
-                    rows.add(self.y[None, : self.equations.copies])
+                    rows.add(self.y[:1])
             if index < len(following):
                 self._jump(stop, float(following[index]), inputs[index], [source[index] for source in sources])
         if self.settings.progress and self._last > self._first:
@@ -232,28 +239,31 @@ class Simulation(Flow):
         try:
             states, work = integrate(self, self.y, self._times(t), settings)
         except SolverError as error:
-            rows.add(error.partial[wanted[wanted < len(error.partial)], : self.equations.copies])
+            rows.add(error.partial[wanted[wanted < len(error.partial)], 0])
             raise
-        rows.add(states[wanted, : self.equations.copies])
+        rows.add(states[wanted, 0])
         stats.update({name: stats[name] + work[name] for name in ("evaluations", "steps", "rejected")})
         stats["method"] = work["method"]
 
     def _jump(self, now: float, following: float, rate: Tensor, sources: list[float]) -> None:
         equations, gap = self.equations, self.scale.step or following - now
-        X, integral = self.y[: equations.copies], self.y[equations.copies :]
+        X = self.y[0]
         for (_, add), source in zip(self.delays, sources, strict=True):
             rate = add(rate, self.history.at(source))
         if self.convolution is not None:
-            rate = equations.add_distributed(rate, self.convolution(np.array([now]), now)[0])
+            rate = rate + self.convolution(np.array([now]), now)[0]
         elif self.decay is not None:
-            rate = equations.add_distributed(rate, integral)
+            rate = torch.addcmul(rate, self.decay, self.y[1])
         F = equations.sense(X) if self._sensed is None else self._sensed
-        self.y = X = X.add(equations.add_present(rate, X, F), alpha=gap)
+        X = X.add(equations.add_present(rate, X, F), alpha=gap)
         self._sensed = F = equations.sense(X)
         self.history.add_point(following, X)
         if self.convolution is not None:
-            self.convolution.add_point(following, gap, equations.remembered(X, F))
-        elif self.decay is not None:
-            self.y = torch.cat([X, equations.remembered(X, F).lerp(integral, (1 + gap * self.decay).reciprocal())])
+            self.convolution.add_point(following, gap, equations.add_remembered(self._zero, X, F))
+        if self.decay is None:
+            self.y = X[None]
+        else:
+            memory = self.y[1].add(equations.add_remembered(self._zero, X, F), alpha=gap)
+            self.y = torch.stack([X, memory / (1 + gap * self.decay)])
         self.stats["gaps"] += 1
         self.stats["evaluations"] += 1

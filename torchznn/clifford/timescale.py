@@ -52,8 +52,12 @@ class TimeScale:
         if (bad := ~(low <= high) | (low == math.inf) | (high == -math.inf)).any():
             raise InputError(f"({low[bad][0]:g}, {high[bad][0]:g}) is no interval; give (start, end) in that order.")
         high = np.maximum.accumulate(high)
-        apart = low[1:] - high[:-1] > 4 * np.spacing(np.abs(low[1:]))
-        self._low, self._high = low[np.r_[True, apart]], high[np.r_[apart, True]]
+        # Two ways to compute one time, as in a union of grids, differ by rounding and must not leave a gap.
+        gaps, size = low[1:] - high[:-1], np.abs(low[1:])
+        apart = gaps > np.maximum(4 * np.spacing(size), np.minimum(1e-12 * size, 1e-7 * gaps.max(initial=0.0)))
+        firsts = np.flatnonzero(np.r_[True, apart])
+        self._low = low[firsts]
+        self._high = np.where(np.logical_or.reduceat(high > low, firsts), high[np.r_[apart, True]], self._low)
         self.period = None if period is None else positive(period, "period")
         self._gaps = self._low[1:] - self._high[:-1]
         if self.period:
@@ -93,7 +97,8 @@ class TimeScale:
         if self.is_real or self.step:
             return "TimeScale.real()" if self.is_real else f"TimeScale.discrete({self.step:g})"
         pieces = zip(self._low[:4], self._high[:4], strict=True)
-        shown = ", ".join(f"{a:g}" if a == b else f"({a:g}, {b:g})" for a, b in pieces) + ", ..." * (len(self._low) > 4)
+        shown = ", ".join(f"{a:.10g}" if a == b else f"({a:.10g}, {b:.10g})" for a, b in pieces)
+        shown += ", ..." * (len(self._low) > 4)
         return f"TimeScale.intervals([{shown}]{f', period={self.period:g}' if self.period else ''})"
 
     @property
@@ -150,12 +155,12 @@ class TimeScale:
     def _match(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         piece, near = self.locate(t)
         size = max(np.abs(t).max(initial=0.0), 1e-6 * self.max_graininess)
-        slack = min(5e-7 * size, 0.05 * self._gaps.min(initial=math.inf))
+        gap = self._gaps.min(initial=math.inf)
         # An end that rounding has moved inwards must still see its gap.
+        single = (t.astype(np.float32) == t) * np.minimum(1.2e-7 * np.abs(t), 1e-3 * gap)
         for end in self.bounds(piece):
-            single = t.astype(np.float32) == t
-            near = np.where(np.abs(t - end) <= np.abs(t) * np.where(single, 1.2e-7, 1e-14), end, near)
-        return piece, near, np.abs(near - t) <= slack
+            near = np.where(np.abs(t - end) <= np.maximum(single, 1e-14 * np.abs(t)), end, near)
+        return piece, near, np.abs(near - t) <= min(5e-7 * size, 0.05 * gap)
 
     def snap(self, t: Any, name: str = "t") -> tuple[np.ndarray, np.ndarray]:
         """As `locate`, for times `t` that must be on the scale; messages call them `name`."""

@@ -41,6 +41,7 @@ def synchronize(config: DictConfig, run: Run) -> Metrics:
     t = network.timescale.grid(first, first + positive(config.duration, "duration"), config.spacing)
     if len(t) < 2:
         raise InputError(f"{network.timescale} has no time within duration={config.duration} after t = {first:g}.")
+    certificate = pair.certify()
     with run.progress("Simulating") as progress:
         solution = solve(pair, starts, t, rtol=config.rtol, atol=config.atol, progress=progress)
     error = cast(torch.Tensor, solution.residual)
@@ -52,7 +53,6 @@ def synchronize(config: DictConfig, run: Run) -> Metrics:
         "final_error": error[-1].max().item(),
         "late_mean_error": error[solution.t >= (t[0] + 2 * t[-1]).item() / 3].mean().item(),
     }
-    certificate = pair.certify()
     run.save("certificate", certificate)
     run.figure("error_norm", certificate.plot(solution))
     metrics |= {"verdict": certificate.verdict, "reason": certificate.reason}

@@ -123,6 +123,8 @@ def build_pair(settings: Mapping[str, Any]) -> tuple[Synchronization, list[Tenso
     def coefficients(name: str, dims: int) -> Any:
         value = (_value if name == "E" else _numbers)(settings[name], name)
         # MATLAB drops a last dimension of 1, and nobody types one.
+        if algebra.dim == 1 and not isinstance(value, Tensor) and len(value.shape) < 2:
+            return np.array(settings[name], dtype=object).reshape(-1, 1)
         if algebra.dim == 1 and isinstance(value, Tensor) and value.ndim <= 2:
             return value[..., None] if dims == 3 and value.ndim == 2 else value.reshape(-1, *[1] * (dims - 1))
         return value
@@ -133,6 +135,8 @@ def build_pair(settings: Mapping[str, Any]) -> tuple[Synchronization, list[Tenso
         given[name] = value.squeeze() if isinstance(value, Tensor) else value
     if "kernel" in settings:
         given["kernel"] = _kernel(settings["kernel"], settings.get("kernel_support"))
+    elif "kernel_support" in settings:
+        raise InputError("kernel_support is given without a kernel; add one, as in 'kernel: exp(-s)'.")
     network = CliffordHopfield(
         algebra,
         _per_neuron(settings["C"], "C"),
