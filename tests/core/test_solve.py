@@ -167,7 +167,7 @@ def test_progress_runs_to_the_end():
         ({"method": "ode45"}, "dopri5"),
         ({"rtol": -1}, "rtol"),
         ({"step_size": 0.1}, "fixed-step"),
-        ({"y0": None}, "y0 must be numbers"),
+        ({"y0": None}, "y0 must be a number"),
         ({"y0": torch.ones(1, requires_grad=True), "method": "scipy_solver"}, "loses gradients"),
     ],
 )

@@ -110,6 +110,11 @@ def test_samples_from_arrays(run_task, name, arrays):
     assert np.allclose(sol.y[-1].flatten(), EXPECTED, atol=1e-10)
 
 
+def test_scalar_samples():
+    savemat("scalar.mat", {"t": T, "A": T, "B": T**2})
+    assert read_problem("scalar.mat").solution(2.5).item() == pytest.approx(2.5)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -118,6 +123,8 @@ def test_samples_from_arrays(run_task, name, arrays):
         ("a.yaml", "A: [[1]]\nB: [[sin(x)]]", "'x' is unknown"),
         ("a.yaml", "A: [[1]]\nB: [[max(t, 1)]]", "quotes"),
         ("a.yaml", "A: [1 2; 3 4]\nB: [1; 2]", "list of rows"),
+        ("a.yaml", "A: [[1 -2], [3 -4]]\nB: [[1], [2]]", "line 1.*one entry or several"),
+        ("a.yaml", "A: [[1]]\nB: [[1,5, 2]]", "line 2.*decimal commas"),
         ("a.csv", "1,2", "must be a .yaml"),
         ("a.mat", "not MATLAB", "cannot be read as a MATLAB file"),
         ("a.npz", {"t": T[:-1], "A": A, "B": B}, "t has 40 times"),

@@ -72,6 +72,13 @@ def test_a_scalar_zero_is_found_anywhere(form, when):
     assert caught.value.time == pytest.approx(when, abs=1e-6)
 
 
+@ROUTES
+def test_a_quick_change_of_sign_is_a_pole(method):
+    with pytest.raises(tz.SolverError) as caught:
+        tz.solve(tz.GZNN(tz.MatrixEquation([["tanh(200*(t - 2.13))"]], [[1]])), None, [0.0, 5.0], method=method)
+    assert caught.value.time == pytest.approx(2.13, abs=1e-6)
+
+
 def test_a_rank_that_rises_is_reported():
     with pytest.raises(tz.SolverError, match="changes rank") as caught:
         tz.solve(tz.GZNN(tz.MatrixEquation([[1, 0], [0, "t"]], [[1], [1]])), None, grid(1.0))
@@ -83,6 +90,22 @@ def test_one_member_that_loses_rank_stops_the_batch():
     with pytest.raises(tz.SolverError) as caught:
         tz.solve(tz.GZNN(tz.MatrixEquation(lambda t: shifts - t, [[1]])), None, [0.0, 1.0])
     assert caught.value.time == pytest.approx(0.77)
+
+
+def test_nznnv2_on_an_ill_conditioned_matrix():
+    U, V = (torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64))[0] for _ in range(2))
+    A = U * torch.tensor([1, 1e-3, 1e-6]).double() @ V
+    sol = tz.solve(tz.NZNNV2(tz.MatrixEquation(A, lambda t: A.sum(1, keepdim=True) * t.sin())), None, [0.0, 10.0])
+    assert gap(sol.y[-1], [[math.sin(10)]] * 3) < 1e-8
+
+
+def test_a_coarse_right_hand_side_does_not_blur_the_rank():
+    assert gap(tz.MatrixEquation(np.diag([1e3, 1e-3]), torch.tensor([1e3, 1e-3])).solution(0.0), [1.0, 1.0]) < 1e-6
+
+
+def test_a_finite_time_law_on_a_weak_error():
+    model = tz.GZNN(tz.MatrixEquation([[1e-4, 0]], [[1e-4]]), 10.0, tz.activations.SignPower())
+    assert tz.solve(model, np.zeros((2, 1)), [0.0, 0.02]).y[-1, 0].item() == pytest.approx(1, abs=1e-6)
 
 
 def test_a_near_miss_is_solved():

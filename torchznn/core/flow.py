@@ -55,6 +55,10 @@ class Flow:
 
     #: The longest next step. It is read before each step, so a subclass may change it on the way.
     max_step = math.inf
+    #: The time within which the system forgets its start. If no output comes near it, it is crossed roughly.
+    transient = math.inf
+    #: The factor by which the integrator has loosened the tolerances for that.
+    slack = 1.0
 
     def __init__(self, rate: Callable[[Any, Tensor], Tensor], batch_dims: int = 0) -> None:
         self.rate = rate

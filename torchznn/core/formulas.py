@@ -124,7 +124,7 @@ def parse(text: str) -> Sum:
         raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
     if "#" in text:
         raise ValueError("it holds a #")
-    text = _IMAGINARY.sub("j", " ".join(text.split())).replace("^", "**").replace("−", "-")
+    text = _IMAGINARY.sub("j", " ".join(text.split())).replace("^", "**").replace("−", "-").replace("–", "-")
     try:
         return _convert(ast.parse(text, mode="eval").body, 0)
     except SyntaxError:

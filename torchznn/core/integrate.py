@@ -20,6 +20,8 @@ from torchznn.core.tensors import Rows
 STIFF_METHOD = "radau"
 # The pace is judged over this many evaluations.
 _WINDOW = 1500
+# The relative tolerance in a transient that is forgotten before the next output.
+_ROUGH = 1e-3
 # The other methods interpolate less accurately than they step, so their steps land on the output times.
 _DENSE = ("dopri5", STIFF_METHOD)
 
@@ -86,6 +88,12 @@ class _Run:
                 raise self._failure("the step has shrunk to nothing", _SINGULAR)
             lands = reached + 1.001 * dt >= target
             dt = target - reached if lands else dt
+            unseen = min(self.times[self.rows.filled], segment.stop) - segment.start > 3 * self.flow.transient
+            self.flow.slack = (
+                max(1.0, _ROUGH / max(self.settings.rtol, 1e-12))
+                if unseen and reached + dt < self.flow.transient
+                else 1.0
+            )
             stages.prepare(reached, dt)
             trial = state._replace(t1=stages.clock(reached), dt=stages.clock(dt))
             state = solver._adaptive_step(trial)
@@ -119,7 +127,9 @@ class _Run:
         kind = Dopri5 if self.method == "dopri5" else SOLVERS[self.method]
         stages.use(kind)
         # The tableaux are class attributes on the CPU; the solver moves its own copy to the state's device.
-        solver = kind(stages, self.y, self.settings.rtol, self.settings.atol, norm=self.flow.norm)
+        solver = kind(
+            stages, self.y, self.settings.rtol, self.settings.atol, norm=lambda x: self.flow.norm(x) / self.flow.slack
+        )
         solver._before_integrate(stages.clock(clock)[None])
         if not solver.rk_state.f1.isfinite().all():
             raise self._failure("the rate of change is not finite", _SINGULAR)

@@ -108,7 +108,8 @@ class Signal(KeepsComplex):
     def require_span(self, start: float, stop: float, slack: float = 1e-7) -> None:
         """Refuse times outside the signal's span, give or take a share `slack` of its length."""
         first, last = self.span
-        margin = slack * (last - first)
+        # Times that were rounded to float32 may lie a little outside.
+        margin = slack * (last - first) + min(1e-7 * max(abs(first), abs(last)), 1e-3 * (last - first))
         if start < first - margin or stop > last + margin:
             asked = f"t = {start:.10g}" if start == stop else f"times from {start:.10g} to {stop:.10g}"
             error = OutsideSamples(

@@ -68,9 +68,7 @@ def as_tensor(
     try:
         tensor = _stack(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{name} must be numbers in rows of equal length, as a tensor, an array or nested lists; got {value!r:.80}."
-        ) from error
+        raise InputError(f"{name} must be a number, or numbers in rows of equal length; got {value!r:.80}.") from error
     if real and tensor.is_complex():
         raise InputError(f"{name} must be real; got complex numbers.")
     tensor = cast(tensor, dtype or own_dtype(tensor) or torch.float64, device)

@@ -1,5 +1,6 @@
 """A user's own A Y C = B, from formulas in YAML or from samples in .npz or .mat."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ def _time_first(name: str, array: np.ndarray, length: int, matlab: bool, file: P
     """(T, rows, columns), or (rows, columns) for a constant."""
     if array.dtype.kind not in "biufc":
         raise InputError(f"{name} in {file} must be an array of numbers, not text, cells or structs.")
+    if array.ndim < 3 and name != "B" and array.size == max(array.shape, default=0) == length > 3:
+        return array.reshape(-1, 1, 1)
     if array.ndim < 3:
         return array.reshape(-1, 1) if array.ndim < 2 else array
     axes = [axis for axis in (0, 2) if array.ndim == 3 and array.shape[axis] == length]
@@ -55,7 +58,7 @@ def read_samples(path: str, needed: Collection[str] = ("t", "A", "B")) -> tuple[
     }
     A, B = matrices["A"], matrices.get("B")
     # A right-hand side b(t) is saved as a table of vectors, which does not fit A as a constant.
-    if B is not None and B.ndim == 2 and "C" not in matrices:
+    if B is not None and B.ndim == 2 and ("C" not in matrices or matrices["C"].shape[-1] == 1):
         rows = A.shape[-2]
         if B.shape == (rows, times.size) and B.shape[1] > 1 and (times.size == rows or times.size < 4):
             raise InputError(
@@ -64,6 +67,22 @@ def read_samples(path: str, needed: Collection[str] = ("t", "A", "B")) -> tuple[
         if B.shape in ((times.size, rows), (rows, times.size)) and times.size > 1:
             matrices["B"] = (B if len(B) == times.size else B.T)[..., None]
     return times.ravel(), matrices
+
+
+def _refuse_other_notations(file: Path) -> None:
+    """MATLAB's [1 -2] and the decimal commas of [1,5, 2] are valid YAML for another matrix."""
+    for number, line in enumerate(file.read_text(encoding="utf-8", errors="replace").splitlines(), 1):
+        for row in re.findall(r"\[([^][\"']*)\]", line.partition("#")[0]):
+            if "," not in row and re.search(r"[\w).] +[+-][\w(.]", row):
+                raise InputError(
+                    f"{file}, line {number}: [{row}] could be one entry or several. Put commas between entries, and "
+                    "spaces on both sides of a plus or a minus."
+                )
+            if re.search(r"\d,\d", row) and re.search(r"[,;] ", row):
+                raise InputError(
+                    f"{file}, line {number}: [{row}] may hold decimal commas. Write decimals with a point, and put a "
+                    "space after each comma."
+                )
 
 
 def read_problem(path: str) -> MatrixEquation:
@@ -80,7 +99,8 @@ def read_problem(path: str) -> MatrixEquation:
     if len({key.lower() for key in content}) < len(content):
         raise InputError(f"{file} gives a matrix twice, in upper and in lower case; keep one.")
     entries = {k: x for k, x in _by_name(content, names, "AB", file).items() if k in "AB" or x not in ("", "null", "~")}
-    breakpoints = Formula(entries.pop("breakpoints", ["0"]), "breakpoints")(0.0).reshape(-1).tolist()
+    breakpoints = Formula(entries.pop("breakpoints", None) or ["0"], "breakpoints")(0.0).reshape(-1).tolist()
+    _refuse_other_notations(file)
     for name, rows in entries.items():
         if not isinstance(rows, list) or not rows or ";" in str(rows):
             raise InputError(f'{name} in {file} must be a list of rows, such as [["3 + cos(t)", 1], [0, "t"]].')

@@ -67,7 +67,9 @@ class ErrorCoordinates(Route):
             if not np.isfinite(found[-1].values).all():
                 times = times[: chunk.stop]
                 break
-        jumps, poles = [], []
+        self.looked: list[np.ndarray] = []
+        jumps: list[float] = []
+        poles: list[float] = []
         if self.moving:
             eps = max(torch.finfo(self.dtype).eps, *(signal.eps for signal in self.moving.values()))
             jumps, poles = locate_jumps(self._trace, times, np.concatenate(prints), eps)
@@ -102,7 +104,16 @@ class ErrorCoordinates(Route):
     def verify(self, segment: Segment, times: np.ndarray, known: Volumes) -> None:
         """Make sure that the errors fixed the states between the times too."""
         measure = functools.partial(self.volumes, work=self._recover if self.nested else None)
-        if change := first_rank_change(measure, times, known, self.nested):
+        # Where a coefficient turns quickly, the search for jumps has had to look closer already.
+        closer = np.setdiff1d(np.concatenate([times[:0], *self.looked[1:]]), times)
+        if len(closer := closer[closer < times[-1]]) and known.names:
+            places = np.searchsorted(times, closer)
+            times = np.insert(times, places, closer)
+            known = known._replace(values=np.insert(known.values, places, measure(closer).values, axis=0))
+        if change := first_rank_change(measure, times, known):
+            if change[1] in ("XA", "CZ") and change[0] - times[0] <= 1e-6 * (times[-1] - times[0]):
+                # At first XA is AᵀA, which an ill-conditioned A makes too small to recover X from its error.
+                raise Unfit
             self.record.cut(int(np.searchsorted(self.times, change[0] - 1e-9 * (change[0] - segment.start))))
             raise rank_change_error(*change)
 
@@ -132,6 +143,7 @@ class ErrorCoordinates(Route):
     def _trace(self, times: np.ndarray) -> np.ndarray:
         t, signals = torch.from_numpy(times).to(self.t.device), list(self.moving.values())
         size = self.network.problem.size
+        self.looked.append(times)
         return np.concatenate([self._fingerprint(values_of(signals, t[chunk])) for chunk in chunks(len(t), size)])
 
     def _path(self, stage: Stage, head: Coefficients, first: States, segment: Segment) -> ErrorPath:

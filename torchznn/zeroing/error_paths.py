@@ -11,7 +11,7 @@ from torch import Tensor
 from torchznn.core.flow import Flow, Linearization, Settings
 from torchznn.core.integrate import integrate
 from torchznn.core.jacobians import as_real, from_real
-from torchznn.zeroing.laws import Drive, Law, Moment, newton_slopes
+from torchznn.zeroing.laws import Drive, Law, Moment, layer_width, newton_slopes
 from torchznn.zeroing.time_map import TimeMap
 
 Moments = Callable[[Tensor], Sequence[Moment]]
@@ -87,7 +87,7 @@ class ErrorPath:
         self._cursor: _Cursor | None = None
         if not self._explicit:
             chosen = settings()
-            flow = _LawFlow(law, moments, self.start.ndim, 100 * chosen.atol)
+            flow = _LawFlow(law, moments, self.start.ndim, layer_width(chosen))
             self._cursor = _Cursor(flow, torch.stack(list(start), -1), origin, chosen)
         elif not law.steady:
             clock = self.start.new_zeros(*self.start.shape[:-2], 1, 1, dtype=torch.float64)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchznn.core.errors import SolverError
 from torchznn.core.flow import Flow, Linearization, Settings, Step
 from torchznn.core.jacobians import as_real
-from torchznn.zeroing.laws import Drive, newton_slopes
+from torchznn.zeroing.laws import Drive, layer_width, newton_slopes
 from torchznn.zeroing.stages import States
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class NetworkFlow(Flow):
         super().__init__(self._rate, y.ndim - 2)
         self.network, self.dtype, self.ranks, self.settings = network, y.dtype, ranks, settings
         self.law, self.stages, self.problem = network.law, network.stages, network.problem
-        self.layer = 100 * settings.atol if settings else torch.finfo(y.dtype).eps ** 0.5
+        self.layer = layer_width(settings) if settings else torch.finfo(y.dtype).eps ** 0.5
         self.settled: dict[str, Tensor] = {}
         self._orientation: Tensor | None = None
         self._moving = any(stage.zeroing for stage in self.stages)
@@ -54,7 +54,7 @@ class NetworkFlow(Flow):
             integrals = [states[name] for name in names]
             # Noise disturbs the main error alone.
             now = moment if stage.name == "Y" else moment._replace(noise=None)
-            drive = Drive(self.law, now, integrals, self.layer, self.settled.get(stage.name), slopes)
+            drive = Drive(self.law, now, integrals, self.layer * self.slack, self.settled.get(stage.name), slopes)
             rates[stage.name] = stage.rate(own, states, rates, drive)
             rates.update(zip(names, [drive.error, *integrals], strict=False))
         self._jacobian = drive.jacobian
@@ -65,7 +65,23 @@ class NetworkFlow(Flow):
 
     def restart(self, t: float, y: Tensor) -> None:
         self.settled, self._orientation = {}, None
+        if self.law.steep and self.settings:
+            # The layer is a tolerance on the state, so it narrows where the error responds weakly to that.
+            nudge = 1e-3 * float(y.detach().abs().max()) + 1e-6
+            weakest = min(float(change.min()) for _, _, change in self._responses(t, y, nudge))
+            self.layer = layer_width(self.settings) * min(1.0, weakest / nudge or 1.0)
+        self.transient = self._transient()
         self._settle(t, y, 0.0)
+
+    @torch.no_grad()
+    def _transient(self) -> float:
+        """Forty time constants of the slowest mode, where a bound on that is known."""
+        floor = self.stages[-1].slowest_rate
+        if not (floor and self.law.pure and self.law.steady):
+            return math.inf
+        e = torch.logspace(-12, 12, 97, dtype=torch.float64, device=self.law.gain.device)
+        slope = float((self.law.activate(torch.cat([e, -e])) / torch.cat([e, -e])).min())
+        return 40 / (floor * slope * float(self.law.gain.min())) if slope > 0 else math.inf
 
     def accept(self, step: Step) -> bool:
         if self._jacobian is not None:
@@ -80,25 +96,33 @@ class NetworkFlow(Flow):
         return self._settle(step.end - 2e-14 * max(abs(step.end), 1), step.y, step.end - step.start)
 
     @torch.no_grad()
+    def _responses(self, t: float, y: Tensor, nudge: Tensor | float) -> list[tuple[Tensor, bool, Tensor]]:
+        """For each stage its error, whether that fixes its state, and how far a `nudge` to the state moves it."""
+        c = self.problem.coefficients(y.new_full((1,), t, dtype=torch.float64), self.dtype, self.batch_dims, self.ranks)
+        signs = torch.arange(1, y.shape[-2] * y.shape[-1] + 1, device=y.device).square().sin().sign().view(y.shape[-2:])
+        states, nearby = self.network.unpack(y[None]), self.network.unpack((y + signs.to(y) * nudge)[None])
+        responses = []
+        for stage in self.stages:
+            error = stage.error(c, states)[0]
+            change = as_real(stage.error(c, nearby)[0] - error).abs()
+            dims = tuple(range(self.batch_dims, change.ndim))
+            responses.append((error, stage.zeroing and stage.invertible(c, states), change.amax(dims, keepdim=True)))
+        return responses
+
+    @torch.no_grad()
     def _settle(self, t: float, y: Tensor, dt: float) -> bool:
         """Hand errors that have reached zero to the linear law, on which a solver does not chatter."""
         if not self._latches or self.settings is None:
             return False
         if len(self.settled) == len(self.stages) and all(mask.all() for mask in self.settled.values()):
             return False
-        time = y.new_full((1,), t, dtype=torch.float64)
-        c = self.problem.coefficients(time, self.dtype, self.batch_dims, self.ranks)
-        signs = torch.arange(y.shape[-2] * y.shape[-1], device=y.device).square().sin().sign().view(y.shape[-2:])
-        nudged = y + signs.to(y) * (self.settings.atol + self.settings.rtol * y.abs())
-        states, nearby = self.network.unpack(y[None]), self.network.unpack(nudged[None])
-        moment, changed = self.network.moments(time, self.dtype)[0], False
-        for stage in self.stages:
-            error = stage.error(c, states)[0]
+        moment, changed = self.network.moments(y.new_full((1,), t, dtype=torch.float64), self.dtype)[0], False
+        responses = self._responses(t, y, self.settings.atol + self.settings.rtol * y.abs())
+        for stage, (error, invertible, tolerance) in zip(self.stages, responses, strict=True):
             size, dims = as_real(error).abs(), tuple(range(self.batch_dims, as_real(error).ndim))
-            tolerance = as_real(stage.error(c, nearby)[0] - error).abs().amax(dims, keepdim=True)
             reach = dt * as_real(Drive(self.law, moment, layer=self.layer)(error)).abs()
             settled = (size <= tolerance + self.layer) | ((size <= 30 * tolerance) & (size <= reach))
-            if not stage.invertible(c, states):
+            if not invertible:
                 # The entries are coupled, and one may pass through zero while the others still move.
                 settled = settled.all(dims, keepdim=True)
             before = self.settled.get(stage.name, torch.zeros_like(settled))
@@ -126,7 +150,7 @@ class NetworkFlow(Flow):
         states, slopes = self.network.unpack(y[None]), {}
         for stage in self.stages:
             # One slope for all entries: the steepest, for which the iteration cannot overshoot.
-            drive = Drive(self.law, moment, layer=self.layer, settled=self.settled.get(stage.name))
+            drive = Drive(self.law, moment, layer=self.layer * self.slack, settled=self.settled.get(stage.name))
             error = stage.error(c, states)[0] + self.layer * 1e-3
             slopes[stage.name] = (drive.feedback(error) / error).abs().amax((-2, -1), keepdim=True)
 

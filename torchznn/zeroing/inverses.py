@@ -92,6 +92,7 @@ class ImprovedInverse(Inverting):
         if positive(regularization, "regularization") < 1:
             raise InputError(f"regularization must be at least 1, or IMRNN is slower than ZNN; got {regularization}.")
         self.regularization, self.power = float(regularization), count(power, "power")
+        self.slowest_rate = self.regularization**self.power
 
     def boost(self, eigenvalues: Tensor) -> Tensor:
         """The decay rates over γ, for eigenvalues of G."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchznn.core.errors import InputError
+from torchznn.core.flow import Settings
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
 from torchznn.core.signals import Signal
@@ -214,6 +215,11 @@ class Law(nn.Module):
             "double_integral_gain": self.double_integral_gain,
         }
         return ", ".join(f"{k}={v:g}" for k, v in gains.items() if isinstance(v, Tensor) and v.ndim == 0 and v)
+
+
+def layer_width(settings: Settings) -> float:
+    """The `layer` of a `Drive`. A solver chatters around one that is narrower than its tolerances."""
+    return max(100 * settings.atol, settings.rtol * min(1.0, 1e10 * settings.atol))
 
 
 def newton_slopes(cautious: bool) -> str:

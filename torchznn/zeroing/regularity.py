@@ -67,12 +67,9 @@ def _bent(t: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def first_rank_change(
-    measure: Callable[[np.ndarray], Volumes], t: np.ndarray, known: Volumes | None = None, transient: bool = False
+    measure: Callable[[np.ndarray], Volumes], t: np.ndarray, known: Volumes | None = None
 ) -> tuple[float, str] | None:
-    """The first time at which a matrix changes rank, and its name; None if none does.
-
-    During a `transient`, a volume may rise from almost nothing at the start.
-    """
+    """The first time at which a matrix changes rank, and its name; None if none does."""
     values, names = known or measure(t)
     length = t[-1] - t[0]
     finest = max(1e-12 * length, 16 * np.spacing(np.abs(t).max()))
@@ -90,7 +87,7 @@ def first_rank_change(
             low, high = np.searchsorted(t[:good], [t[i] - length / 100, t[i] + length / 100])
             sides = [values[max(low - 1, 0) : i], values[i + 2 : min(high + 1, good)]]
             depth = np.min([side.max(0) for side in sides if len(side)] or [values[i]], 0) - values[i : i + 2].min(0)
-            if depth.max() > 6 and not (transient and t[i] - t[0] < 100 * finest):
+            if depth.max() > 6:
                 return float(t[i]), names[int(depth.argmax())]
         if not len(pending):
             return (float(t[good]), names[int(np.isfinite(values[good]).argmin())]) if len(failed) else None

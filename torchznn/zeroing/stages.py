@@ -74,6 +74,8 @@ class Stage:
     is_residual = False
     #: Whether `recover` inverts matrices that depend on other states.
     nested = False
+    #: A lower bound, over γ, on the rate at which the linear law forgets the start; 0 if none is known.
+    slowest_rate = 0.0
 
     def __init__(self, shape: tuple[int, ...], error_shape: tuple[int, ...] | None = None) -> None:
         self.shape = shape
