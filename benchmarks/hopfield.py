@@ -26,9 +26,9 @@ def peer_recall(peer: HopfieldNetwork, probes: np.ndarray) -> None:
         peer.update_neurons(0, "async", run_max=True)
 
 
-def one_by_one(net: tz.DiscreteHopfield, probes: torch.Tensor) -> None:
+def one_by_one(net: tz.DiscreteHopfield, probes: torch.Tensor, order: str | None) -> None:
     for probe in probes:
-        net.run(probe)
+        net.run(probe, order=order)
 
 
 def attractor_map(mode: str) -> tuple[float, int]:
@@ -47,13 +47,21 @@ def main() -> None:
     peer.train_pattern(patterns.T)
     same = np.array_equal(net.run(probes).state.cpu(), naive(net.weights(0).cpu().numpy(), plain))
     cases = {
-        "256 probes at once": (256, functools.partial(net.run, probes)),
-        "single probes, mean of 16": (16, functools.partial(one_by_one, net, probes[:16])),
+        "256 probes at once": (256, net.run),
+        "single probes, mean of 16": (16, functools.partial(one_by_one, net)),
     }
     for name, (size, work) in cases.items():
-        ours, theirs = best_time(work), best_time(functools.partial(peer_recall, peer, plain[:size]), 2)
-        rows.append([name, 1e3 * ours / size, 1e3 * theirs / size, theirs / ours, same])
-    header = ["case", "torchznn, ms a probe", "hopfieldnetwork, ms a probe", "speed-up", "states of a naive loop"]
+        theirs = best_time(functools.partial(peer_recall, peer, plain[:size]), 2)
+        ours, shuffled = (best_time(functools.partial(work, probes[:size], order=order)) for order in (None, "random"))
+        rows.append([name, 1e3 * ours / size, 1e3 * theirs / size, theirs / ours, theirs / shuffled, same])
+    header = [
+        "case",
+        "torchznn, ms a probe",
+        "hopfieldnetwork, ms a probe",
+        "speed-up",
+        "in the peer's random order",
+        "states of a naive loop",
+    ]
     report("Serial recall: 1,024 neurons, 50 patterns, 20% flipped", header, rows)
     rows = []
     for mode in ("parallel", "serial"):

@@ -11,7 +11,7 @@ hopfield:
   path: null  # a matrix as text, .npy, .npz or .mat; or YAML with weights and thresholds
   name: null  # which array of an .npz or .mat file
   weights: null
-  thresholds: null
+  thresholds: null  # these replace the file's
   split: null
   mode: parallel  # or serial
   order: null  # for serial mode: round robin, random, or a list of neurons

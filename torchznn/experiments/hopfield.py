@@ -1,6 +1,6 @@
 """Tasks for discrete Hopfield networks: the study of one network, recall, and capacity."""
 
-from pathlib import Path
+import functools
 from typing import Any
 
 import torch
@@ -9,33 +9,29 @@ from torch import Tensor
 
 from torchznn import hopfield
 from torchznn.core.errors import InputError
-from torchznn.core.files import read_yaml
-from torchznn.core.tables import read_matrix
 from torchznn.core.tensors import count
 from torchznn.experiments import hopfield_pictures as pictures
+from torchznn.experiments.hopfield_files import read_network, read_patterns
 from torchznn.experiments.run import Metrics, Run
 from torchznn.hopfield.rules import as_patterns
 from torchznn.hopfield.states import every_state
 
 MAX_MAPPED = 20
+#: A run that never settles would record a thousand sweeps, so the energy is kept for these first ones only.
+MAX_RECORDED_SWEEPS = 30
 
 
 def _settings(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config.hopfield, resolve=True)
+    return OmegaConf.to_container(config.hopfield, resolve=True, throw_on_missing=True)
 
 
 def _network(settings: dict[str, Any]) -> hopfield.DiscreteHopfield:
-    weights, thresholds = settings["weights"], settings["thresholds"]
-    if (path := settings.get("path")) and Path(str(path)).suffix.lower() in (".yaml", ".yml", ".json"):
-        content = read_yaml(path)
-        if "weights" not in content or set(content) - {"weights", "thresholds"}:
-            raise InputError(f"{path} must give weights, and may give thresholds; it gives {', '.join(content)}.")
-        weights, thresholds = content["weights"], content.get("thresholds", thresholds)
-    elif path:
-        weights = read_matrix(path, settings["name"])
-    elif weights is None:
-        raise InputError("Give the weights as hopfield.path=FILE, or as hopfield.weights=[[0,1],[1,0]].")
-    return hopfield.DiscreteHopfield(weights, thresholds)
+    parts = {name: settings[name] for name in ("weights", "thresholds") if settings[name] is not None}
+    if (settings.get("path") is None) == ("weights" not in parts):
+        raise InputError("Give the weights either as hopfield.path=FILE or as hopfield.weights=[[0,1],[1,0]].")
+    if "weights" not in parts:
+        parts = read_network(settings["path"], settings["name"]) | parts
+    return hopfield.DiscreteHopfield(**parts)
 
 
 def study(config: DictConfig, run: Run) -> Metrics:
@@ -49,13 +45,16 @@ def study(config: DictConfig, run: Run) -> Metrics:
         starts = every_state(net.neurons, run.device)
     else:
         starts = torch.randint(2, (wanted, net.neurons), device=run.device) * 2 - 1
-    runs = net.run(starts, mode, t0, order=order, seed=config.seed, energy=True, trajectory=net.neurons <= MAX_MAPPED)
-    for name, result in {"certificate": certificate, "hypotheses": report, "runs": runs}.items():
+    simulate = functools.partial(net.run, starts, mode, t0, order=order, seed=config.seed)
+    runs = simulate()
+    steps = min(runs.steps, MAX_RECORDED_SWEEPS * (net.neurons if mode == "serial" else 1))
+    record = simulate(steps=steps, energy=True, trajectory=net.neurons <= MAX_MAPPED)
+    for name, result in {"certificate": certificate, "hypotheses": report, "runs": runs, "record": record}.items():
         run.save(name, result)
-    run.figure("energy", runs.plot())
+    run.figure("energy", record.plot())
     run.figure("hypotheses", report.plot())
-    if runs.energy is not None:
-        run.curve("state/energy", runs.energy)
+    if record.energy is not None:
+        run.curve("state/energy", record.energy)
     metrics: Metrics = {
         "verdict": certificate.verdict,
         "reason": certificate.reason,
@@ -80,10 +79,7 @@ def _patterns(settings: dict[str, Any]) -> tuple[Tensor, tuple[int, ...]]:
     if settings["path"] is None:
         values = pictures.shapes(count(settings["size"], "hopfield.size", 8))
     else:
-        values = torch.atleast_2d(torch.from_numpy(read_matrix(settings["path"], settings["name"])))
-        # A file has no other use for 0 and 1, and no way to say 2 * x - 1.
-        if ((values == 0) | (values == 1)).all():
-            values = 2 * values - 1
+        values = read_patterns(settings["path"], settings["name"], settings["layout"])
     patterns = as_patterns(values.flatten(1))
     n = patterns.shape[1]
     rows = max(d for d in range(1, int(n**0.5) + 1) if n % d == 0)

@@ -1,5 +1,6 @@
 """Does every start reach a fixed point? The conditions and their proofs are in docs/hopfield-convergence.md."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -256,11 +257,11 @@ def certify(timeline: Timeline, order: Order, t0: int, split: list[Rounded] | No
     while t < min(outlooks[0].start, t0 + 64) or (t < t0 + 64 and outlooks[0].frame is None):
         timeline.weights.at(int(t)), timeline.thresholds.at(int(t))
         t = timeline.until(int(t))
-    for outlook in outlooks:
-        if (verdict := question.by_condition(outlook, split)) is not None:
-            return verdict
-    for outlook in outlooks:
-        if (verdict := question.by_exhaustion(outlook)) is not None:
-            return verdict
+    for method in (functools.partial(question.by_condition, split=split), question.by_exhaustion):
+        for outlook in outlooks:
+            if (verdict := method(outlook)) is not None:
+                for part in (timeline.weights, timeline.thresholds):
+                    part.require_defined(t0, outlook.start)
+                return verdict
     verdict = question.by_search(outlooks[0])
     return Certificate("unknown", question.open_because(outlooks[-1])) if verdict is None else verdict

@@ -76,7 +76,7 @@ def common_unit(weights: Rounded) -> float | None:
     if not top:
         return max(float(noise.max()) * 2**20, 1e-300)
     parts = 1
-    while parts * float(noise.max()) < top / 64 and total / top * parts < ROOM and top / parts > 1e-300:
+    while parts < ROOM / (total / top) and parts * float(noise.max()) < top / 64 and top / parts > 1e-300:
         unit = top / parts
         multiples = value / unit
         off = (multiples - multiples.round()).abs_() > noise / unit

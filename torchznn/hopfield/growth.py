@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -63,10 +64,17 @@ Expansion = dict[Term, float]
 CONSTANT: Term = (0.0, ())
 
 
+@functools.lru_cache(maxsize=1024)
+def _snap(power: float) -> float:
+    """The simple fraction within rounding of a power of t, so that three cube roots of t make exactly t."""
+    simple = float(Fraction(power).limit_denominator(10**6)) if math.isfinite(power) else power
+    return simple if abs(simple - power) <= 16 * EPS * max(abs(power), 1) else power
+
+
 def _range(power: float, low: float, high: float, nonzero: bool, steady: bool) -> Range:
     if math.isnan(low) or math.isnan(high):
         return ANY
-    return Range(round(power, 12), min(low, 1e100), max(high, -1e100), nonzero, steady)
+    return Range(_snap(power), min(low, 1e100), max(high, -1e100), nonzero, steady)
 
 
 def _raise(base: float, exponent: float) -> float:
@@ -107,9 +115,7 @@ def _noise(weights: list[float]) -> float:
 
 
 def _multiply(a: Expansion, b: Expansion) -> Expansion:
-    return _collect(
-        ((round(p + q, 12), tuple(sorted(f + g))), u * v) for (p, f), u in a.items() for (q, g), v in b.items()
-    )
+    return _collect(((_snap(p + q), tuple(sorted(f + g))), u * v) for (p, f), u in a.items() for (q, g), v in b.items())
 
 
 def _number(expansion: Expansion) -> float | None:
@@ -132,7 +138,7 @@ def _power(base: Expansion, exponent: float, start: int) -> Expansion:
     if len(base) == 1:
         (((power, factors), weight),) = base.items()
         if not factors and 0 < abs(scale := _raise(weight, exponent)) < math.inf:
-            return {(round(power * exponent, 12), ()): scale}
+            return {(_snap(power * exponent), ()): scale}
     if exponent.is_integer() and 0 <= exponent <= 16 and len(base) ** exponent <= MAX_PRODUCTS:
         return functools.reduce(_multiply, [base] * int(exponent), {CONSTANT: 1.0})
     inner, values = enclose(base, start), ANY
@@ -188,8 +194,8 @@ def _expand_term(term: tuple, start: int, parity: int, shift: int) -> Expansion:
         if abs(base) == 1:
             return {CONSTANT: sign}
         return _multiply({CONSTANT: sign}, _function("exp", [_multiply(last, {CONSTANT: math.log(abs(base))})], start))
-    if name == "cos" and (sign := _alternation(first, parity, math.pi)):
-        return {CONSTANT: sign}
+    if name in ("sin", "cos") and (sign := _alternation(first, parity, math.pi)):
+        return {CONSTANT: sign} if name == "cos" else {}
     return _function(name, arguments, start)
 
 

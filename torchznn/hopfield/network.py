@@ -204,7 +204,9 @@ class DiscreteHopfield(nn.Module):
         batch, flat, timeline = states.shape[:-1], states.reshape(-1, self.neurons), self._timeline()
         simulation = Simulation(timeline, flat, updates, start, record=trajectory or energy)
         if steps is None:
-            simulation.run(simulation.budget() if max_steps is None else count(max_steps, "max_steps"), exactly=False)
+            # The last state's energy needs the weights one step later than its update did.
+            budget = int(min(simulation.budget(), timeline.end - start)) if energy else simulation.budget()
+            simulation.run(budget if max_steps is None else count(max_steps, "max_steps"), exactly=False)
         elif max_steps is None:
             require_room((count(steps, "steps", 0) + 1) * flat.numel() * trajectory)
             simulation.run(int(steps), exactly=True)

@@ -95,10 +95,10 @@ class Outlook:
         if self.frame is not None:
             return self.frame.signs(x, rows)
         low = high = torch.zeros_like(x[rows], dtype=torch.float64)
-        lead = torch.full_like(low, -math.inf)
+        lead, negative = torch.full_like(low, -math.inf), torch.zeros_like(low, dtype=torch.bool)
         for part in self._parts[t % self.phases]:
             fields, factor = part.grid.fields(x, part.thresholds.rows(rows), rows), part.factor
-            tied = fields == 0
+            tied, negative = fields == 0, negative | (fields * factor.sign < 0)
             # Each field is divided by the highest power of t that it has; lower powers then fade towards zero.
             lead = lead.where(tied, lead.clamp(min=factor.power))
             fading = lead > factor.power
@@ -109,7 +109,9 @@ class Outlook:
             least, most = least - doubt * least.abs(), most + doubt * most.abs()
             low = low + least.masked_fill(tied | (fading & (least > 0)), 0)
             high = high + most.masked_fill(tied | (fading & (most < 0)), 0)
-        return (low >= 0).to(x.dtype) - (high < 0).to(x.dtype)
+        # A part such as −exp(−t) comes arbitrarily close to zero, and is negative all the same.
+        negative = (high < 0) | (negative & (high == 0))
+        return (low >= 0).to(x.dtype).masked_fill(negative, -1)
 
     def reduced(self) -> Tensor | None:
         """W̄ − diag(ε), where each field over its row's highest power of t stays within ε of a constant network's."""

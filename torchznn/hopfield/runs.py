@@ -82,7 +82,7 @@ class Run(Result, kind="hopfield.run"):
             shown = f", first {MAX_LINES} starts" if self.period.numel() > MAX_LINES else ""
             axes[1].set(xlabel="t", title=f"Energy{shown}")
         for axis in (axes[0].xaxis, axes[0].yaxis, axes[-1].xaxis):
-            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+            axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         return figure
 
 

@@ -9,12 +9,16 @@ import torch
 from torchznn.core.errors import InputError
 from torchznn.core.formulas import ONE, Formula, Sum, evaluate_term
 from torchznn.core.signals import Signal
+from torchznn.hopfield.evaluation import Sized, sized_term
 from torchznn.hopfield.grid import ALL, EPS, Rounded
 from torchznn.hopfield.growth import CONSTANT, POSITIVE, Term, expand
 from torchznn.hopfield.signals import Increments, Scaled, Staged
 
 #: Formulas with more distinct terms than this, counted over all entries, are only sampled.
 MAX_COEFFICIENTS = 2**24
+
+#: How many times are searched for a pole.
+MAX_SCANNED = 2**20
 
 Terms = dict[Term, Rounded]
 
@@ -64,6 +68,14 @@ class Schedule:
 
     def base(self, index: int) -> Rounded:
         return self.at(index)
+
+    def require_defined(self, start: int, stop: int) -> None:
+        """Refuse a formula that has no value at some whole time from `start` to before `stop`."""
+        for formula in (part for part in self.signal.modules() if isinstance(part, Formula) and start < stop):
+            times = torch.arange(start, min(stop, start + MAX_SCANNED), dtype=torch.float64, device=formula.device)
+            for term in formula.terms:
+                if len(bad := times[~evaluate_term(term, times, {}).isfinite()][:1]):
+                    formula.require_finite(bad, formula.values(bad))
 
     def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
         """The value at t + shift as a sum of terms, for all t ≥ start ≥ known_from with t mod 2 = parity."""
@@ -132,11 +144,10 @@ class _Formulas(Schedule):
         self.sums: list[Sum] = [((term, 1.0),) for term in columns]
 
     def at(self, t: int, rows: slice = ALL) -> Rounded:
-        times = torch.full((1,), t, dtype=torch.float64, device=self.table.device)
-        known: dict[tuple, torch.Tensor] = {}
-        basis = torch.cat([torch.ones_like(times), *(evaluate_term(term, times, known) for term in self.signal.terms)])
+        known: dict[tuple, Sized] = {}
+        basis, sizes = self.table.new_tensor([sized_term(term, t, known) for term in (ONE, *self.signal.terms)]).T
         table = self.table if rows == ALL else self.table[:, rows]
-        size = torch.tensordot(basis.abs(), table.abs(), 1)
+        size = torch.tensordot(sizes, table.abs(), 1)
         if not size.sum().isfinite():
             self._sample(t)
         return Rounded(torch.tensordot(basis, table, 1), size, EPS).cleaned()
