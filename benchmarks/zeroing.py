@@ -30,12 +30,12 @@ def ours(model: Any, method: str = "auto", times: np.ndarray = peers.TIMES) -> C
 
 
 def race(*runs: Callable[[], np.ndarray]) -> tuple[list[float], float]:
-    """The best time of each run in ms, taken in turns, and the largest relative gap between their answers."""
+    """The best time of each run in ms, over three turns of half a second, and the largest relative gap between their answers."""
     first = [timed(run) for run in runs]
     times = [[seconds] for seconds, _ in first]
-    for _ in range(15):
+    for turn in range(1, 4):
         for run, own in zip(runs, times, strict=True):
-            if len(own) < 2 or sum(own[1:]) < 1.5:
+            while len(own) < 2 or sum(own[1:]) < 0.5 * turn:
                 own.append(timed(run)[0])
     gap = max(np.abs(answer - first[0][1]).max() for _, answer in first) / np.abs(first[0][1]).max()
     return [1e3 * min(own) for own in times], float(gap)

@@ -39,6 +39,14 @@ def blocks(rows: list[list[Tensor]]) -> Tensor:
     return torch.cat([torch.cat([block.expand(*shape, -1, -1) for block in row], -1) for row in rows], -2)
 
 
+def _gram(tall: Tensor) -> Tensor:
+    """AᵀA. Below 400 products torch multiplies each matrix in a plain loop, so rows of zeros buy BLAS's speed."""
+    rows, columns = tall.shape[-2:]
+    if 200 < rows * columns**2 < 400 and tall.numel() > 2000:
+        tall = torch.nn.functional.pad(tall, (0, 0, 0, 400 // columns**2 + 1 - rows))
+    return tall.mH @ tall
+
+
 class Factor:
     """The pseudoinverse of matrices (..., m, n), by the cheapest method whose error scales with cond(A).
 
@@ -53,6 +61,7 @@ class Factor:
         rank: (...).
         full: whether every matrix has rank min(m, n).
         gram_inverse: (AᵀA)⁻¹, or (AAᵀ)⁻¹ for a wide A, if A is so well conditioned that it was formed; else None.
+        gram: the matrix that this inverts.
         condition: roughly cond(A)², where Cholesky was tried.
         log_volume: the sum of the logarithms of the singular values kept; NaN where the rank is not as meant.
     """
@@ -73,12 +82,13 @@ class Factor:
         tall = self.matrix.mH if self.wide else self.matrix
         size = frobenius(tall.detach())
         if tall.dtype.to_real() == torch.float64:
-            triangle, failed = torch.linalg.cholesky_ex(tall.mH @ tall)
+            self.gram = _gram(tall)
+            triangle, failed = torch.linalg.cholesky_ex(self.gram)
             root = torch.linalg.solve_triangular(triangle, identity(self._size, tall), upper=False)
             bound = (size * frobenius(root.detach())).add_(failed, alpha=1e100).max().item()
             self.condition = bound * bound / self._size
             if self.condition < _WELL_CONDITIONED:
-                self._triangle, self.gram_inverse = triangle, root.mH @ root
+                self._triangle, self.gram_inverse = triangle, _gram(root)
                 return True
         basis, self._triangle = torch.linalg.qr(tall)
         inverse = torch.linalg.solve_triangular(self._triangle, basis.mH, upper=True)

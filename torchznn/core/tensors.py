@@ -1,5 +1,6 @@
 """Turning what users hand in into checked tensors."""
 
+import cmath
 import functools
 import math
 import numbers
@@ -72,7 +73,7 @@ def as_tensor(
     if real and tensor.is_complex():
         raise InputError(f"{name} must be real; got complex numbers.")
     tensor = cast(tensor, dtype or own_dtype(tensor) or torch.float64, device)
-    if finite and not (good := tensor.isfinite()).all():
+    if finite and not cmath.isfinite(tensor.sum().item()) and not (good := tensor.isfinite()).all():
         index = tuple((~good).nonzero()[0].tolist())
         where = f" at index {index}" if index else ""
         raise InputError(f"{name} must be finite; got {tensor[index].item()}{where}.")

@@ -29,6 +29,8 @@ class Coefficients:
     eps: dict[str, float] = field(default_factory=dict)
     raw: dict[str, Tensor] = field(default_factory=dict)
     factors: dict[str, Any] = field(default_factory=dict)
+    #: AᵀA, AᵀBCᵀ and CCᵀ, if they have been formed.
+    normal_equations: tuple[Tensor, Tensor, Tensor | None] | None = None
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name)

@@ -105,7 +105,7 @@ class ErrorCoordinates(Route):
         """Make sure that the errors fixed the states between the times too."""
         measure = functools.partial(self.volumes, work=self._recover if self.nested else None)
         # Where a coefficient turns quickly, the search for jumps has had to look closer already.
-        closer = np.setdiff1d(np.concatenate([times[:0], *self.looked[1:]]), times)
+        closer = np.setdiff1d(np.concatenate(self.looked[1:]), times) if self.looked[1:] else times[:0]
         if len(closer := closer[closer < times[-1]]) and known.names:
             places = np.searchsorted(times, closer)
             times = np.insert(times, places, closer)
@@ -154,10 +154,11 @@ class ErrorCoordinates(Route):
             found = network.moments(t, self.dtype)
             return found if stage.name == "Y" else [moment._replace(noise=None) for moment in found]
 
-        @torch.no_grad()
         def settings() -> Settings:
+            with torch.no_grad():
+                growth = self.growth(stage, segment)
             # Tight enough to hold for the state that is recovered from the error.
-            return self.settings_for(segment.stop - segment.start, atol=self.atol / self.growth(stage, segment))
+            return self.settings_for(segment.stop - segment.start, atol=self.atol / growth)
 
         return ErrorPath(network.law, moments, start, head.t[0], settings)
 

@@ -1,6 +1,7 @@
 """The law that a network imposes on its error: E' = −γF(E) − μ∫E − ν∬E + noise."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ def _takes_norm(gain: Any) -> bool:
 
 
 def _require_gain(value: Tensor, name: str, *, zero: bool, t: Tensor | None = None) -> None:
+    if not value.ndim and 0 < value.item() < math.inf:
+        return
     good = value.isfinite() & (value >= 0 if zero else value > 0)
     if not good.all():
         index = tuple((~good).nonzero()[0].tolist())

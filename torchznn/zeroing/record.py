@@ -1,5 +1,6 @@
 """Measuring a network's states and collecting them into a `Solution`."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Record:
 
     def first_overflow(self) -> int | None:
         """The first row whose state is not finite."""
-        if self.residual.result().isfinite().all():
+        if math.isfinite(self.residual.result().sum().item()):
             return None
         good = self.states["Y"].result().flatten(1).isfinite().all(1)
         return None if good.all() else int((~good).nonzero()[0])

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from torchznn.core.errors import SolverError
 from torchznn.core.flow import Segment, Settings
@@ -32,28 +31,33 @@ class Volumes(NamedTuple):
 
 
 def volumes(c: Coefficients) -> Volumes:
-    parts = [f.log_volume.reshape(len(f.log_volume), -1).expand(len(c.t), -1) for f in c.factors.values()]
+    size = c.t.shape[0]
+    parts = [factor.log_volume.numpy(force=True) for factor in c.factors.values()]
+    parts = [part.reshape(len(part), -1).repeat(size // len(part), 0) for part in parts]
     names = [name for name, part in zip(c.factors, parts, strict=True) for _ in range(part.shape[1])]
-    return Volumes(torch.cat(parts, 1).double().cpu().numpy() if parts else np.zeros((len(c.t), 0)), names)
+    return Volumes(np.concatenate([np.zeros((size, 0)), *parts], 1), names)
 
 
 def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transient: bool = False) -> np.ndarray:
     """The `given` times with the segment's ends and enough others to start from."""
     length = segment.last - segment.first
     spacing = min(length / _LEAST_SAMPLES, settings.max_step / 2)
-    known = np.unique(np.concatenate([[segment.first], given, [segment.last]]))
+    known = np.concatenate([[segment.first], given, [segment.last]])
     if length <= 0:
-        return known
-    even = np.linspace(0, 1, min(math.ceil(length / spacing), _MOST_SAMPLES) + 1)
-    extra = segment.first + length * np.concatenate([even, _ODD_PLACES])
-    after = np.searchsorted(known, extra).clip(1, len(known) - 1)
-    room = np.minimum(extra - known[after - 1], known[after] - extra)
-    width = known[after] - known[after - 1]
-    wanted = (room > 0.1 * np.minimum(width, spacing)) & ((width > spacing) | (np.arange(len(extra)) >= len(even)))
-    early = segment.first + length * 0.4 ** np.arange(1, 24 if transient else 1)
+        return known[:1]
+    extra = segment.first + length * _ODD_PLACES
+    if np.diff(known).max() > spacing:
+        even = np.linspace(segment.first, segment.last, min(math.ceil(length / spacing), _MOST_SAMPLES) + 1)
+        after = np.searchsorted(known, even[1:-1])
+        extra = np.concatenate([extra, even[1:-1][known[after] - known[after - 1] > spacing]])
+    after = np.searchsorted(known, extra)
+    below, above = extra - known[after - 1], known[after] - extra
+    # Between times that nearly coincide, a slope would be rounding error.
+    extra = extra[np.minimum(below, above) > 0.1 * np.minimum(below + above, spacing)]
+    early = segment.first + length * 0.4 ** np.arange(1, 24) if transient else []
     # A close neighbour gives each end the slope that it has no other side for.
     ends = [segment.first + 1e-3 * spacing, segment.last - 1e-3 * spacing]
-    return np.unique(np.concatenate([known, extra[wanted], early, ends]))
+    return np.unique(np.concatenate([known, extra, early, ends]))
 
 
 def _bent(t: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -80,6 +84,8 @@ def first_rank_change(
         suspect = np.ones(len(t) - 1, dtype=bool)
         if good > 1:
             suspect[: good - 1] = _bent(t[:good], values[:good])
+        if not len(failed) and not suspect.any():
+            return None
         wide = np.diff(t) > finest
         pending = np.flatnonzero(suspect & wide)[:_INTERVALS_A_ROUND]
         # A bend that survives down to rounding error is a zero if it is a deep dip, and otherwise a jump.

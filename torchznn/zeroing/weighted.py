@@ -162,6 +162,12 @@ class Normal(Weighted):
         super().__init__(shape, Transposed())
         self.is_residual = is_residual
 
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        if c.normal_equations is None:
+            return super().error(c, states)
+        left, target, right = c.normal_equations
+        return mismatch(left, states["Y"], right, target)
+
     def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         factors = [c.factor(name) for name in "AC" if name in c.values]
         inverses = [factor.gram_inverse for factor in factors]
@@ -170,6 +176,7 @@ class Normal(Weighted):
         if not formed or math.prod(factor.condition for factor in factors) > 1e5:
             return super().recover(c, states, error)
         target = sandwich(c["A"].mH, c["B"], adjoint(c["C"]))
+        c.normal_equations = factors[0].gram, target, factors[1].gram if factors[1:] else None
         return sandwich(inverses[0], target if error is None else target + error, (*inverses, None)[1])
 
 
