@@ -17,7 +17,7 @@ columns: null  # a file's columns; by default those named as the model's outputs
 time: null  # its column of times; without one, each row is a sample
 
 y0: null  # the outputs at the start; by default the first reference
-u0: null  # the inputs before the start; by default the middle of their training range
+u0: null  # the inputs before the start; by default as for PredictiveController.step
 disturbance: null  # added to the plant's inputs, unknown to the controller
 measurement_noise: 0.0  # its standard deviation
 

@@ -98,6 +98,50 @@ def test_a_history_given_to_the_controller_holds_for_the_plant():
     assert run.y[1].item() == pytest.approx(-0.6 * 2 + 1.5 + 0.05 * 3 + 0.05 * run.u[0].item())
 
 
+def tank():
+    return tz.Plant(lambda level, pump: 0.02 * pump - 0.03 * level.sqrt(), 1, 1, 5.0)
+
+
+def test_a_plan_is_found_where_the_guess_would_drain_the_tank():
+    mpc = tz.PredictiveController(tank(), 8, bounds=(0, 4))
+    plan = mpc.step([0.1], [0.5], [0.0])
+    mpc.reset()
+    expected = mpc.step([0.1], [0.5], [0.0], guess=[2.0])
+    assert plan.converged and plan.cost.item() == pytest.approx(expected.cost.item(), rel=1e-3)
+
+
+def test_a_plant_that_cannot_be_integrated_spares_the_others():
+    mpc = tz.PredictiveController(tank(), 2, bounds=(0, 4))
+    plans = mpc.step([[2.0], [-0.1], [3.0]], [2.5])
+    assert plans.converged.tolist() == [True, False, True] and plans.status == "overflow"
+    assert mpc.step([[2.0], [0.1], [3.0]], [2.5]).converged.all()
+    mpc.reset()
+    torch.testing.assert_close(plans.u[:, 2], mpc.step([3.0], [2.5]).u)
+
+
+@pytest.mark.parametrize("lags", [1, 3])
+def test_a_plant_at_rest_on_its_set_point_is_left_there(lags):
+    model, y0 = Arx([0.8], [0.2, *[0.0] * (lags - 1)], bias=2.0), ones(1).new_tensor([[60.0], [70.0]])
+    if lags == 1:
+        model.input_range = ones(1).new_tensor([[30.0], [80.0]])
+    run = tz.closed_loop(model, tz.PredictiveController(model, 8, rate_bounds=(-1, 1)), y0, y0.expand(5, -1, -1))
+    torch.testing.assert_close(run.u, (y0 - 10).expand(4, -1, -1))
+
+
+def test_lists_take_the_dtype_of_the_reference():
+    A = -torch.eye(2)
+    plant = tz.Plant(lambda y, u: y @ A + u, 2, 2, 0.1)
+    assert tz.closed_loop(plant, tz.PredictiveController(plant, 2), [0, 0], torch.ones(3, 2)).y.dtype == A.dtype
+
+
+def test_set_points_of_a_batch_are_never_read_as_a_trajectory():
+    mpc, y = tz.PredictiveController(lag(), 3), 0 * ones(2, 1)
+    mpc.step(y, [1.0])
+    with pytest.raises(tz.InputError, match="samples or plants"):
+        mpc.step(y, ones(2, 1))
+    assert [len(mpc.step(y, ones(n, 1)).u) for n in (3, 2, 1)] == [3, 2, 1]
+
+
 def test_it_leaves_saturation():
     model = Arx([0.8], [0.2])
     model.limits = ones(1).new_tensor([[0.0], [1.0]])
@@ -196,6 +240,7 @@ def test_leaving_the_training_range_is_reported():
         ({"output_bounds": ([0, 2], [1, 1])}, "channel 1 must be at least 2"),
         ({"violation_weight": 0}, "violation_weight must be positive"),
         ({"adaptation": 2}, "between 0 and 1"),
+        ({"model": tz.ETUNI(1, 1, 0.1, delay=3)}, "dead time of 3 samples"),
         ({"model": Pendulum(0.1)}, "no inputs"),
         ({"model": torch.nn.Linear(1, 1)}, "learned model or a tz.Plant"),
     ],

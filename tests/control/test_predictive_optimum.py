@@ -102,7 +102,8 @@ def test_the_step_is_the_kalman_step_and_the_gauss_newton_step(horizon):
     # A controller finds the guess's response to its tolerance; given that response, the step is exact.
     target = torch.nn.functional.pad(reference, (1, 1)).view(1, -1).numpy()
     mpc.step(y0, reference, previous, guess=guess, max_iterations=0)
-    optimizer = Optimizer(mpc._session.stages, np.arange(1), target, np.zeros((1, 1, 2)), tolerance=1e-9, curved=False)
+    stages = mpc._session.optimizer.stages
+    optimizer = Optimizer(stages, np.arange(1), target, np.zeros((1, 1, 2)), tolerance=1e-9, curved=False)
     path = torch.cat([torch.cat([previous, y0])[None], torch.cat([guess, y], 1)])[None].numpy()
     exact = torch.from_numpy(optimizer.run(path, 1, warm=False)[0][0, 1:, :1]) - guess
     mpc.reset()
@@ -231,6 +232,19 @@ def test_an_overflow_in_one_member_is_reported_and_spares_the_others():
     plan = tz.PredictiveController(Square(1, 1, 1.0), 15, bounds=(-1, 1)).step([[0.1], [1e3], [0.2]], [0.15])
     assert plan.status == "overflow" and plan.converged.tolist() == [True, False, True]
     assert plan.u.abs().max() <= 1 and (plan.y[-1, ::2] - 0.15).abs().max() < 1e-6
+
+
+def test_the_cost_does_not_depend_on_the_units_of_spare_inputs_without_weight():
+    units = torch.tensor([1e-4, 1e-4, 1e4], dtype=torch.float64)
+    for _ in range(40):
+        A, B, reference = 0.5 * randn(1, 1), randn(1, 3), 2 * randn(3, 1)
+        costs = [
+            tz.PredictiveController(Linear(A, B / x), 3, 1, 0, rate_bounds=(-0.3 * x, 0.3 * x))
+            .step([0], reference)
+            .cost
+            for x in (units, units**0)
+        ]
+        torch.testing.assert_close(*costs, rtol=1e-4, atol=1e-9)
 
 
 def test_zero_weights_leave_an_input_without_effect_where_it_is():

@@ -10,7 +10,6 @@ from torch import Tensor
 from torchznn.control.predictive import ControlRun, PredictiveController
 from torchznn.core.errors import InputError
 from torchznn.core.files import atomic
-from torchznn.core.results import to_numpy
 from torchznn.core.tensors import as_tensor, count
 from torchznn.experiments.cli import build
 from torchznn.experiments.learning import plain
@@ -52,7 +51,6 @@ def control(config: DictConfig, run: Run) -> Metrics:
         raise InputError(
             f"measurement_noise must be a number, or one for each of the {model.outputs} outputs; got {noise.tolist()}."
         )
-    middle = to_numpy(model.input_range.mean(0).nan_to_num(0))
     flight = fly(
         run,
         "",
@@ -60,7 +58,7 @@ def control(config: DictConfig, run: Run) -> Metrics:
         controller,
         reference[0] if settings["y0"] is None else settings["y0"],
         reference,
-        u_previous=middle.clip(*controller.objective.inputs) if settings["u0"] is None else settings["u0"],
+        u_previous=settings["u0"],
         disturbance=settings["disturbance"],
         noise=noise * torch.randn_like(reference),
     )

@@ -116,12 +116,13 @@ def _orbits(reference: Recording, flights: dict[int, ControlRun], labels: list[s
 
     figure, grid = panels(1, len(labels), subplot_kw={"projection": "polar"}, figsize=(5.4 * len(labels), 4.2))
     for i, (axes, label) in enumerate(zip(grid, labels, strict=True)):
-        for radius in (1.0, float(reference.y[-1, 1])):
+        for planet, radius in (("Earth", 1.0), ("Mars", float(reference.y[-1, 1]))):
+            axes.annotate(planet, (math.pi, radius), (0, -12), textcoords="offset points", ha="center", color="0.4")
             axes.plot(to_numpy(torch.linspace(0, math.pi, 100, device="cpu")), [radius] * 100, color="0.7")
         for horizon, flight in flights.items():
             draw(flight.y[:, i], label=f"horizon {horizon}", linewidth=1.2)
         draw(reference.y, label="reference", **_REFERENCE)
-        axes.set(title=f"{_title(label)}: from Earth's orbit to Mars's", xlim=(0, math.pi), yticks=[0.5, 1, 1.5])
+        axes.set(title=_title(label), xlim=(0, math.pi), yticks=[0.5, 1, 1.5])
         axes.set_ylim(0, 1.1 * float(reference.y[-1, 1]))
     figure.legend(handles=grid[0].get_legend_handles_labels()[0], loc="outside lower center", ncols=5)
     return figure

@@ -14,7 +14,9 @@ from torchznn.control.predictive.stages import SIDES
 from torchznn.control.predictive.steps import Step
 
 HARD = 1e10
-_ACTIVE_SET_TRIES = 8
+_ACTIVE_SET_TRIES, _CAUTIOUS_TRIES = 13, 9
+# A crossed bound is taken in at once if it is crossed by this share of the worst one's excess.
+_WORST_SHARE = 0.7
 _INTERIOR_STEPS = 60
 
 
@@ -63,6 +65,13 @@ class Programme:
         if held and left < len(change):
             self._refine(change, stiffness, stretch * active, unsettled)
         if left and tries > 1:
+            # Holding the worst bounds frees many of the others, which would have to be dropped again.
+            excess = stretch * ~active * np.sqrt(self.curvature)
+            worst = excess.max((0, 2))[:, None]
+            following &= active | (excess >= _WORST_SHARE * worst)
+            if tries <= _CAUTIOUS_TRIES:
+                # Adding and dropping at once can cycle, so the last tries drop only where nothing is crossed.
+                following |= active & (following & ~active).any((0, 2))[:, None]
             chosen = unsettled.copy()
             change[chosen], unsettled[chosen] = self.take(chosen)._active_set(following[:, chosen], tries - 1)
         return change, unsettled

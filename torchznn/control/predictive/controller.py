@@ -10,15 +10,17 @@ from torch import Tensor, nn
 
 from torchznn.control.predictive.arguments import members, numbers, require_inputs, rows, sample
 from torchznn.control.predictive.chain import sensitivities
-from torchznn.control.predictive.dynamics import Dynamics, acts_at_once, dynamics_of
+from torchznn.control.predictive.dynamics import Dynamics, dynamics_of
 from torchznn.control.predictive.objective import Objective
 from torchznn.control.predictive.observer import Observer
 from torchznn.control.predictive.optimizer import Optimizer, Status
+from torchznn.control.predictive.rest import Placement, acts_at_once, idle_input
 from torchznn.control.predictive.results import Plan
 from torchznn.control.predictive.stages import Stages
 from torchznn.control.predictive.watch import RangeWatch
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import broadcast_batches, count, positive
+from torchznn.learning.integrator import NeuralIntegrator
 from torchznn.learning.stepper import Stepper
 
 MAX_HORIZON = 100_000
@@ -31,9 +33,11 @@ class _Session:
 
     observer: Observer
     watch: RangeWatch
-    stages: Stages | None = None
+    optimizer: Optimizer | None = None
     #: The last plan's rows (B, H, nu + ny).
     plan: ndarray | None = None
+    #: Whether the last reference was one trajectory for all, which may shrink to as many rows as there are plants.
+    shared: bool = False
 
     @property
     def applied(self) -> ndarray:
@@ -97,6 +101,13 @@ class PredictiveController(nn.Module):
         self.model, self.horizon = model, count(horizon, "horizon")
         if self.horizon > MAX_HORIZON:
             raise InputError(f"horizon may be at most {MAX_HORIZON:,} samples; got {self.horizon:,}.")
+        if isinstance(model, NeuralIntegrator):
+            delay = max(model.settings["delay"])
+            if self.horizon <= delay - model.feedthrough:
+                raise InputError(
+                    f"The model has a dead time of {delay} samples, so within a horizon of {self.horizon} an input "
+                    "has no effect. Choose a horizon that covers the dead time and most of the response."
+                )
         weights = output_weight, move_weight, terminal_weight
         self.objective = Objective(
             model.inputs, model.outputs, *weights, bounds, rate_bounds, output_bounds, violation_weight
@@ -140,18 +151,20 @@ class PredictiveController(nn.Module):
             reference: the wanted outputs from the next sample on, (n, *batch, ny) with n ≤ horizon; the plan
                 covers n samples. A set point (ny,) holds over the whole horizon.
             u_previous: the input last applied, (*batch, nu). By default it is the first of the last plan or, at the
-                start, the last of `u_past`, the first of `guess`, or the allowed value nearest to 0.
+                start, the last of `u_past` or the first of `guess`. Without these it is the allowed value nearest
+                to 0; for a model with lags or a training range without 0, the input that holds it at rest at `y`.
             guess: inputs (n, *batch, nu) to start from, in place of the last plan. A short guess is held.
             max_iterations: a cap for this step alone.
         """
         model, session = self.model, self._session
         limit = self.max_iterations if max_iterations is None else count(max_iterations, "max_iterations", 0)
         measured = sample(y, "y", model.outputs)
-        wanted = self._reference(reference, measured.shape)
+        wanted, shared = self._reference(reference, measured.shape)
         previous = None if u_previous is None else sample(u_previous, "u_previous", model.inputs)
         inputs = None if guess is None else rows(guess, "guess", model.inputs)
         if session is None:
-            previous = self._first_input(inputs) if previous is None else previous
+            where = model.placement(y, reference, u_previous, guess)
+            previous = self._first_input(measured, inputs, where) if previous is None else previous
             shapes = {"y": measured.shape[:-1], "u_previous": previous.shape[:-1]}
             series = {"reference": wanted, "guess": inputs, "y_past": self.past[0], "u_past": self.past[1]}
             batch = broadcast_batches(**shapes, **{name: x.shape[1:-1] for name, x in series.items() if x is not None})
@@ -164,27 +177,26 @@ class PredictiveController(nn.Module):
         self.objective.require_reachable(previous)
         with np.errstate(all="ignore"):
             if session is None:
-                observer = Observer(*self._begin(model, measured, previous, batch, y), self.adaptation)
+                observer = Observer(*self._begin(model, measured, previous, batch, where), self.adaptation)
                 session = self._session = _Session(observer, RangeWatch(model))
             else:
                 session.observer.update(previous, measured)
+            session.shared = shared
             return self._plan(session, wanted, inputs, limit, y)
 
-    def _first_input(self, guess: ndarray | None) -> ndarray:
+    def _first_input(self, y: ndarray, guess: ndarray | None, where: Placement) -> ndarray:
         """The input (..., nu) that is taken to have been applied before the first step, when none is given."""
         if self.past[1] is not None:
             return self.past[1][-1]
-        return np.clip(0.0 if guess is None else guess[0], *self.objective.inputs)
+        bounds = self.objective.inputs
+        return idle_input(self.model, y, bounds, where) if guess is None else np.clip(guess[0], *bounds)
 
     def _begin(
-        self, model: Stepper, y: ndarray, previous: ndarray, batch: tuple[int, ...], like: Any
+        self, model: Stepper, y: ndarray, previous: ndarray, batch: tuple[int, ...], where: Placement
     ) -> tuple[Dynamics, ndarray]:
         """The evaluator of a model or a plant, and its history up to the measurement y (B, ny), from `past`."""
-        dtype, device = model.placement(like)
-        at_once = self.feedthrough
-        if at_once is None:
-            at_once = acts_at_once(model, *(torch.tensor(x, dtype=dtype, device=device) for x in (y, previous)))
-        dynamics = dynamics_of(model, at_once, batch, dtype, device)
+        at_once = acts_at_once(model, y, previous, where) if self.feedthrough is None else self.feedthrough
+        dynamics = dynamics_of(model, at_once, batch, *where)
         y_past, u_past = (None if x is None else members(x, "the history", batch) for x in self.past)
         if u_past is not None and not (at_once and model.feedthrough):
             # The log's last input is the one that led to y, and `previous` stands for it.
@@ -195,10 +207,11 @@ class PredictiveController(nn.Module):
             columns.append(known[:, np.maximum(np.arange(-dynamics.past, 0) + known.shape[1], 0)])
         return dynamics, np.concatenate(columns, 2)
 
-    def _reference(self, reference: Any, shape: tuple[int, ...]) -> ndarray:
+    def _reference(self, reference: Any, shape: tuple[int, ...]) -> tuple[ndarray, bool]:
+        """Its rows, and whether they were given as one trajectory for all."""
         ny, wanted = self.model.outputs, numbers(reference, "reference")
         if wanted.ndim < 2 and wanted.size == ny:
-            return np.repeat(wanted.reshape(1, ny), self.horizon, 0)
+            return np.repeat(wanted.reshape(1, ny), self.horizon, 0), False
         if wanted.ndim < 2 or wanted.shape[-1] != ny or not wanted.size:
             wanted = rows(wanted, "reference", ny)
         per_member = "For a set point for each plant, give reference.expand(horizon, *reference.shape)"
@@ -207,12 +220,12 @@ class PredictiveController(nn.Module):
                 f"reference has {len(wanted)} rows, and the horizon is {self.horizon}; give the rows for the next "
                 f"samples only. {per_member}."
             )
-        if wanted.shape == shape and len(wanted) > 1 and not self.started:
+        if wanted.shape == shape and len(wanted) > 1 and not (self._session and self._session.shared):
             raise InputError(
                 f"reference and y both have shape {shape}, so the rows of reference could be samples or plants. "
                 f"{per_member}; for one trajectory for all, reference[:, None]."
             )
-        return wanted
+        return wanted, wanted.ndim == 2
 
     def _plan(self, session: _Session, wanted: ndarray, guess: ndarray | None, limit: int, like: Any) -> Plan:
         observer, (size, horizon, _) = session.observer, wanted.shape
@@ -223,11 +236,14 @@ class PredictiveController(nn.Module):
             path[:, d.past :, : d.nu] = guess.take(np.arange(horizon), 1, mode="clip")
         target = np.zeros((size, horizon, d.stage + d.nu))
         target[..., d.nu : d.stage] = wanted
-        if session.stages is None or session.stages.horizon != horizon:
-            session.stages = Stages(d, self.objective, horizon)
+        last = session.optimizer
+        layout = last.stages if last and last.stages.horizon == horizon else Stages(d, self.objective, horizon)
         arguments = observer.members, target.reshape(size, -1), observer.offset, self.tolerance, self.curvature
         warm = session.plan is not None and guess is None
-        path, cost, status, trials = Optimizer(session.stages, *arguments).run(path, limit, warm)
+        session.optimizer = optimizer = Optimizer(layout, *arguments)
+        if last and warm:
+            optimizer.follow(last)
+        path, cost, status, trials = optimizer.run(path, limit, warm)
         worst = int(status.max()) if np.count_nonzero(status) else 0
         session.plan = stages = path[:, d.past :]
         outputs = d.clamp(stages[..., d.nu :])
@@ -260,10 +276,9 @@ class PredictiveController(nn.Module):
             u: the inputs, from the first that has not been applied yet.
         """
         model, inputs = self.model, rows(u, "u", self.model.inputs)
-        measured, previous = (
-            members(x[None], "y", ())[:, 0] for x in (sample(y, "y", model.outputs), self._first_input(inputs))
-        )
-        d, history = self._begin(model, measured, previous, (), y)
+        start, where = sample(y, "y", model.outputs), model.placement(y, u)
+        measured, previous = (members(x[None], "y", ())[:, 0] for x in (start, self._first_input(start, inputs, where)))
+        d, history = self._begin(model, measured, previous, (), where)
         path = np.concatenate([history, np.pad(members(inputs, "u", ()), [(0, 0), (0, 0), (0, d.ny)])], 1)
         d.roll_out(path, np.arange(1), np.zeros(1))
         slopes = sensitivities(d, d.linearize(path, np.arange(1))[1])[0, d.past :, d.nu :]

@@ -8,6 +8,7 @@ own input. At a controller's sizes the calls are most of the cost, and NumPy's c
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,6 @@ from torchznn.learning.discrete import OneShot
 from torchznn.learning.plants import Plant
 from torchznn.learning.stepper import Stepper
 
-# A fit leaves a small weight on u[k] even where the plant has none. A real one is at least this share of the largest.
-_FEEDTHROUGH_SHARE = 0.2
 # From this many values on, torch's sigmoid, which is faster than SciPy's, repays its call.
 _LARGE = 3000
 # Scratch arrays of this many values stay in the processor's cache.
@@ -40,24 +39,6 @@ def pieces(scratch: int, *arrays: ndarray) -> list[tuple[ndarray, ...]]:
     if rows <= 2 * size:
         return [arrays]
     return [tuple(x[start : start + size] for x in arrays) for start in range(0, rows, size)]
-
-
-def output_units(model: Stepper) -> ndarray:
-    """The width of each output's training range, or 1 where there is none."""
-    span = getattr(model, "output_range", None)
-    width = np.ones(model.outputs) if span is None else to_array(span[1] - span[0])
-    return np.where(np.isfinite(width) & (width > 0), width, 1.0)
-
-
-def acts_at_once(model: Stepper, y: Tensor, u: Tensor) -> bool:
-    """Whether u[k] really moves y[k], judged at rest at y (B, ny) and u (B, nu)."""
-    if not model.feedthrough or model.input_lags == 1:
-        return model.feedthrough
-    windows = (x[:, None].expand(-1, lags, -1) for x, lags in ((y, model.output_lags), (u, model.input_lags)))
-    by_inputs = to_array(model.linearize(*windows)[1])[..., model.output_lags * model.outputs :]
-    slopes = (by_inputs / output_units(model)[:, None]).reshape(-1, model.input_lags, model.inputs)
-    sizes = np.linalg.norm(slopes, axis=0)
-    return bool((sizes[-1] > _FEEDTHROUGH_SHARE * sizes.max(0)).any())
 
 
 class Dynamics:
@@ -106,9 +87,8 @@ class Dynamics:
     def roll_out(self, path: ndarray, members: ndarray, offset: ndarray) -> None:
         """Fill in the outputs stage by stage, with NaN from where a plant cannot be integrated."""
         path[:, self.past :, self.nu :] = np.nan
-        with contextlib.suppress(SolverError):
-            for row in range(self.past, path.shape[1]):
-                path[:, row : row + 1, self.nu :] = self.advance(path[:, row - self.past : row + 1], members) + offset
+        for row in range(self.past, path.shape[1]):
+            path[:, row : row + 1, self.nu :] = self.advance(path[:, row - self.past : row + 1], members) + offset
 
     def linearize(self, path: ndarray, members: ndarray, curved: bool = False) -> tuple[ndarray, ...]:
         """`advance`, its Jacobians (B, H, ny, width), and its second derivatives (B, H, ny, nu²) by the input.
@@ -128,7 +108,7 @@ class Dynamics:
 
     def _advance(self, windows: ndarray, members: ndarray) -> ndarray:
         with torch.no_grad():
-            return self._returned(self.model.advance(*self._arguments(windows, members)), members)
+            return self._evaluate(lambda y, u: self.model.advance(y, u)[..., None], 1, windows, members)[..., 0]
 
     def _linearize(self, windows: ndarray, members: ndarray, curved: bool) -> tuple[ndarray, ...]:
         (size, horizon, _), nu, ny = windows.shape, self.nu, self.ny
@@ -136,13 +116,8 @@ class Dynamics:
         copies = np.repeat(windows[:, None], 1 + nu * curved, 1)
         for i in range(nu * curved):
             copies[:, 1 + i, :, i - nu] += nudges[..., i]
-        arguments = self._arguments(copies.reshape(size, -1, self.width), members)
-        try:
-            values, jacobians = (self._returned(x, members) for x in self.model.linearize(*arguments))
-        except SolverError:
-            # A trial plan may lead where a plant cannot be integrated; that rejects the trial.
-            nothing = np.full((size, horizon, ny, self.width + 1 + nu * nu * curved), np.nan)
-            return nothing[..., 0], nothing[..., 1 : 1 + self.width], nothing[..., 1 + self.width :]
+        both = self._evaluate(self._jet, 1 + len(self._columns), copies.reshape(size, -1, self.width), members)
+        values, jacobians = both[..., 0], both[..., 1:]
         jacobians = (jacobians @ self._spread).reshape(size, -1, horizon, ny, self.width)
         changes = np.moveaxis(jacobians[:, 1:, ..., -nu:] - jacobians[:, :1, ..., -nu:], 1, -1)
         bends = changes / nudges[:, :, None, None, : nu * curved]
@@ -151,6 +126,25 @@ class Dynamics:
             jacobians[:, 0],
             np.nan_to_num(bends, posinf=0, neginf=0).reshape(size, horizon, ny, -1),
         )
+
+    def _jet(self, y: Tensor, u: Tensor) -> Tensor:
+        value, jacobian = self.model.linearize(y, u)
+        return torch.cat([value[..., None], jacobian], -1)
+
+    def _evaluate(self, function: Callable[..., Tensor], columns: int, windows: ndarray, members: ndarray) -> ndarray:
+        """`function` of the windows, (B, H, ny, columns), with NaN for a member whose plant cannot be integrated.
+
+        A trial plan may lead there. That rejects the trial, and must not touch the other members.
+        """
+        sound = np.isfinite(windows).all((1, 2))
+        if sound.all():
+            with contextlib.suppress(SolverError):
+                return self._returned(function(*self._arguments(windows, members)), members)
+        result = np.full((*windows.shape[:2], self.ny, columns), np.nan)
+        if len(members) > 1:
+            for part in filter(len, np.array_split(sound.nonzero()[0], 2)):
+                result[part] = self._evaluate(function, columns, windows[part], members[part])
+        return result
 
     @property
     def _whole(self) -> bool:
@@ -182,9 +176,17 @@ class FoldedDynamics(Dynamics):
     def __init__(self, weights: tuple[Tensor, ...], *arguments: Any) -> None:
         super().__init__(*arguments)
         W, b, V, A, c = map(to_array, weights)
-        W, A, neurons = W @ self._spread, A @ self._spread, len(W)
-        self._W, self._b, self._V, self._A, self._c = 2 * W.T.copy(), 2 * b, 2 * V.T.copy(), A.T.copy(), c - V.sum(1)
-        self._slopes, self._linear = 4 * (V.T[:, :, None] * W[:, None]).reshape(neurons, A.size), A.ravel()
+        # A last neuron without weights has s = 1/2, and so carries the constant terms through the same products.
+        W, A, V = np.pad(W @ self._spread, [(0, 1), (0, 0)]), A @ self._spread, np.c_[V, c - V.sum(1)]
+        self._W, self._b, self._V, self._A, neurons = (
+            2 * W.T.copy(),
+            2 * np.r_[b, 0],
+            2 * V.T.copy(),
+            A.T.copy(),
+            len(W),
+        )
+        self._slopes = 4 * (V.T[:, :, None] * W[:, None]).reshape(neurons, A.size)
+        self._slopes[-1] = 4 * A.ravel()
         by_input = W[:, -self.nu :]
         self._bends = 16 * np.einsum("ih,hj,hk->hijk", V, by_input, by_input).reshape(neurons, self.ny * self.nu**2)
         self.eps = float(np.finfo(np.float64).eps)
@@ -196,7 +198,7 @@ class FoldedDynamics(Dynamics):
             expit(hidden, hidden)
         else:
             torch.from_numpy(hidden).sigmoid_()
-        np.add(hidden.dot(self._V), x.dot(self._A) + self._c, values)
+        np.add(hidden.dot(self._V), x.dot(self._A), values)
         return hidden
 
     def _advance(self, windows: ndarray, members: ndarray) -> ndarray:
@@ -212,7 +214,6 @@ class FoldedDynamics(Dynamics):
             slope = 1 - hidden
             slope *= hidden
             slope.dot(self._slopes, jacobians)
-            jacobians += self._linear
             if curved:
                 slope *= np.subtract(0.5, hidden, hidden)
                 slope.dot(self._bends, bends)

@@ -48,16 +48,18 @@ class Loop:
             "disturbance": _series(np.zeros(nu) if disturbance is None else disturbance, "disturbance", steps, nu),
             "noise": _series(np.zeros(ny) if noise is None else noise, "noise", steps + 1, ny),
         }
-        previous = (
-            controller._first_input(series["u_guess"]) if u_previous is None else sample(u_previous, "u_previous", nu)
-        )
+        values = y0, reference, u_guess, u_previous, disturbance, noise
+        if u_previous is None:
+            previous = controller._first_input(start, series["u_guess"], controller.model.placement(*values))
+        else:
+            previous = sample(u_previous, "u_previous", nu)
         given = {name: x for name, x in series.items() if x is not None}
         self.batch = batch = broadcast_batches(
             y0=start.shape[:-1], u_previous=previous.shape[:-1], **{name: x.shape[1:-1] for name, x in given.items()}
         )
         self._series = {name: members(x, name, batch) for name, x in given.items()}
         start, previous = (members(x[None], "y0", batch)[:, 0] for x in (start, previous))
-        self._dynamics, self._history = controller._begin(plant, start, previous, batch, y0)
+        self._dynamics, self._history = controller._begin(plant, start, previous, batch, plant.placement(*values))
         self._y, self._u = [start], [previous]
         self._planned: ndarray | None = None
         self._notes: list[tuple[Any, ...]] = []
@@ -160,7 +162,7 @@ def closed_loop(
         y0: the start, (*batch, ny).
         reference: the wanted outputs from the start on, (T + 1, *batch, ny).
         u_guess: inputs (T, *batch, nu) that seed the plans. Its first row is the default `u_previous`.
-        u_previous: the input before the start, (*batch, nu).
+        u_previous: the input before the start, (*batch, nu); by default as for `PredictiveController.step`.
         disturbance: what is added to the plant's inputs unknown to the controller, (nu,) or (T, *batch, nu).
         noise: what is added to the measurements, (ny,) or (T + 1, *batch, ny).
         progress: called with the share of the run that is done.

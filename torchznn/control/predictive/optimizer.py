@@ -94,10 +94,19 @@ class Optimizer:
         self.bounded = o.has_box or o.has_rates or o.has_soft
         # With lags, an input's curvature at one stage may cancel against its neighbours', and would mislead.
         self.curved = curved and self.dynamics.input_lags == 1
-        self.unstable: bool | None = None
-        self.dense = False
+        #: Whether gaps are closed with the help of the inputs; the first path decides, unless they must be.
+        self.steered: bool | None = None
+        self.must_steer = False
+        self.dense = self.routine = False
         #: The share of the remaining fall in cost that a step's promise is taken to be; damping lowers it.
         self.trust: ndarray | float = 1.0
+
+    def follow(self, last: "Optimizer") -> None:
+        """Take over the survey of the sample before, if its plans were short, stable, and found in one trial."""
+        if last.stages is self.stages and last.dense and last.routine:
+            self.steered, self.dense, self.scale = False, True, last.scale
+            if self.bounded:
+                self.curvature, self.stiffness = last.curvature, last.stiffness
 
     def take(self, chosen: ndarray) -> Self:
         if count_nonzero(chosen) == len(chosen):
@@ -112,7 +121,27 @@ class Optimizer:
         A `warm` guess is the last plan, which the first step nearly always replaces, so it is settled only roughly.
         """
         self.stages.confine(guess)
+        results = self._iterate(guess, limit, warm)
+        status, trials = results[2:]
+        self.routine = not count_nonzero(status | (trials > 1))
+        if not self.routine and count_nonzero(lost := (status == Status.OVERFLOW) | np.isnan(self.scale).any((1, 2))):
+            retried = self._rescue(guess[lost], lost, limit)
+            better = retried[1] < results[1][lost]
+            for mine, theirs in zip(results, retried, strict=True):
+                mine[lost.nonzero()[0][better]] = theirs[better]
+        return results
+
+    def _rescue(self, guess: ndarray, lost: ndarray, limit: int) -> tuple[ndarray, ...]:
+        """Start anew from inputs that hold the present outputs, as the guess leads where the model fails."""
+        d, own = self.dynamics, (self.members[lost], self.target[lost], self.offset[lost])
+        guess[:, d.past :, d.nu :] = guess[:, d.past - 1, None, d.nu :]
+        second = Optimizer(self.stages, *own, self.tolerance, self.curved)
+        second.must_steer = True
+        return second._iterate(guess, limit, False)
+
+    def _iterate(self, guess: ndarray, limit: int, warm: bool) -> tuple[ndarray, ...]:
         self.damping, self.blocked = np.zeros(len(guess)), np.zeros(len(guess), bool)
+        self.noise = 30 * self.dynamics.eps * np.sqrt(self._energy(guess))
         part, point = self, self._start(guess, _ROUGH if warm and limit else _EXACT)
         finished: list[tuple[ndarray, ...]] = []
         for trial in range(limit + 1):
@@ -200,7 +229,7 @@ class Optimizer:
     def _propose(self, point: Point) -> tuple[Step, ndarray, ndarray]:
         """The linearised problem, the change of the terms that solves it, and the fall in cost that this promises."""
         stages, nu = self.stages, self.dynamics.nu
-        whole, bend = self._second_order(point) if self.curved and not self.unstable else (None, None)
+        whole, bend = self._second_order(point) if self.curved and not self.steered else (None, None)
         arguments = stages, point.jacobians, self._damped(bend, self.damping), point.gradient
         step: Step
         if self.dense:
@@ -267,11 +296,11 @@ class Optimizer:
         gaps = np.zeros(path.shape)
         np.subtract(values + self.offset, path[:, d.past :, d.nu :], gaps[:, d.past :, d.nu :])
         chain = Chain(d, jacobians)
-        if self.unstable is None:
+        if self.steered is None:
             self._survey(chain, path)
-        correction = self._steer(path, jacobians, gaps[:, d.past :, d.nu :]) if self.unstable else chain.forward(gaps)
+        correction = self._steer(path, jacobians, gaps[:, d.past :, d.nu :]) if self.steered else chain.forward(gaps)
         path += correction
-        if self.unstable:
+        if self.steered:
             self.stages.confine(path)
         else:
             # Nothing depends on the last output, so its correction is exact.
@@ -313,12 +342,11 @@ class Optimizer:
             energies[..., i] = np.square(chain.forward(pulse)).dot(stages.gauge[0])[:, d.past :]
         sums = np.add.accumulate(energies, 1)
         early = sums[:, (stages.horizon - 1) // 2]
-        self.unstable = bool(count_nonzero(early[sums[:, -1] > _UNSTABLE * early]))
-        scale = sums[:, : d.past + 3][:, -1:] if self.unstable else sums[:, -1:]
+        self.steered = self.must_steer or bool(count_nonzero(early[sums[:, -1] > _UNSTABLE * early]))
+        scale = sums[:, : d.past + 3][:, -1:] if self.steered else sums[:, -1:]
         self.scale = scale + stages.objective.move_weight.diagonal()
         self.scale[self.scale == 0] = 1
-        self.noise = 30 * d.eps * np.sqrt(self._energy(path))
-        self.dense = stages.horizon * d.nu <= DENSE_LIMIT and not self.unstable and not stages.objective.has_soft
+        self.dense = stages.horizon * d.nu <= DENSE_LIMIT and not self.steered and not stages.objective.has_soft
         if self.bounded:
             row = np.empty((2, size, 1, 2 * d.nu if self.dense else d.stage + d.nu))
             row[..., : d.nu] = row[..., -d.nu :] = _HARDNESS * self.scale

@@ -44,8 +44,7 @@ class Dense(NamedTuple):
     #: ∂(inputs and moves)/∂U, and the same for the inputs alone.
     slopes: ndarray
     inputs: ndarray
-    #: The entries of the flattened Hessian that a weight on an input or a move reaches, and each one's share there.
-    entries: ndarray
+    #: What a unit weight on each input and each move adds to the flattened Hessian.
     squares: ndarray
     #: The Hessian of the move penalty.
     moves: ndarray
@@ -93,14 +92,11 @@ class Stages:
         inputs = np.eye(columns).reshape(-1, nu, columns)
         moves = np.diff(inputs, axis=0, prepend=0)
         slopes, alone = (np.concatenate([inputs, x], 1).reshape(-1, columns) for x in (moves, 0 * moves))
-        (own,), (outputs,), (rows, others) = (
-            self.bounds.hard.nonzero(),
-            self.soft.nonzero(),
-            (slopes.T @ slopes).nonzero(),
-        )
+        (own,), (outputs,) = self.bounds.hard.nonzero(), self.soft.nonzero()
         penalty = moves.reshape(-1, columns).T @ (self.objective.move_weight @ moves).reshape(-1, columns)
-        bounds, squares = Bounds(*(x[..., own].copy() for x in self.bounds)), slopes[:, rows] * slopes[:, others]
-        return Dense(own, outputs, bounds, slopes, alone, rows * columns + others, squares, penalty)
+        bounds = Bounds(*(x[..., own].copy() for x in self.bounds))
+        squares = (slopes[:, :, None] * slopes[:, None]).reshape(len(slopes), -1)
+        return Dense(own, outputs, bounds, slopes, alone, squares, penalty)
 
     def terms(self, path: ndarray) -> ndarray:
         past, nu = self.dynamics.past, self.dynamics.nu

@@ -77,8 +77,8 @@ class DenseStep(Step):
     def solve(self, gradient: ndarray, springs: ndarray | None = None) -> ndarray:
         dense, hessian = self.stages.dense, self.hessian
         if springs is not None:
-            hessian = hessian.copy()
-            hessian.reshape(len(hessian), -1)[:, dense.entries] += springs.dot(dense.squares)
+            hessian = springs.dot(dense.squares).reshape(hessian.shape)
+            hessian += self.hessian
         return _solve_positive(hessian, -gradient.dot(dense.slopes)).dot(dense.slopes.T)
 
     def promise_after(self, inputs: ndarray, gradient: ndarray) -> ndarray:
@@ -105,8 +105,11 @@ def _solve_positive(matrices: ndarray, vectors: ndarray) -> ndarray:
     results = vectors.copy()
     for i, matrix in enumerate(matrices.swapaxes(1, 2)):
         if dposv(matrix, results[i], 1, 0, 1)[2]:
-            # Rounding has hidden a direction in which the cost is flat.
-            results[i] = np.linalg.lstsq(matrix, vectors[i], 1e-16)[0] if np.isfinite(matrix).all() else np.nan
+            # Rounding has hidden a direction in which the cost is flat. Which one must not depend on the units.
+            units = matrix.diagonal() ** -0.5
+            balanced = units[:, None] * matrix * units
+            solvable = np.isfinite(balanced).all()
+            results[i] = units * np.linalg.lstsq(balanced, units * vectors[i], 1e-16)[0] if solvable else np.nan
     return results
 
 
