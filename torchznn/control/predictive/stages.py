@@ -48,6 +48,8 @@ class Dense(NamedTuple):
     squares: ndarray
     #: The Hessian of the move penalty.
     moves: ndarray
+    #: Where the output weights are diagonal, the weight of each entry of ∂Y/∂U.
+    diagonal: ndarray | None
 
 
 class Stages:
@@ -96,7 +98,11 @@ class Stages:
         penalty = moves.reshape(-1, columns).T @ (self.objective.move_weight @ moves).reshape(-1, columns)
         bounds = Bounds(*(x[..., own].copy() for x in self.bounds))
         squares = (slopes[:, :, None] * slopes[:, None]).reshape(len(slopes), -1)
-        return Dense(own, outputs, bounds, slopes, alone, squares, penalty)
+        weights = self.output_weights.diagonal(0, 1, 2).reshape(-1, 1)
+        diagonal = (
+            weights.repeat(columns, 1) if np.count_nonzero(weights) == np.count_nonzero(self.output_weights) else None
+        )
+        return Dense(own, outputs, bounds, slopes, alone, squares, penalty, diagonal)
 
     def terms(self, path: ndarray) -> ndarray:
         past, nu = self.dynamics.past, self.dynamics.nu

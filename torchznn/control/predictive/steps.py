@@ -55,6 +55,7 @@ class DenseStep(Step):
 
     def __init__(self, stages: Stages, hessian: ndarray, gradient: ndarray) -> None:
         self.stages, self.bounds, self.hessian, self.gradient = stages, stages.dense.bounds, hessian, gradient
+        self._factors: ndarray | None = None
 
     @classmethod
     def condensed(cls, stages: Stages, jacobians: ndarray, bend: ndarray, gradient: ndarray) -> tuple[Self, ndarray]:
@@ -64,7 +65,8 @@ class DenseStep(Step):
         slopes = outputs.reshape(size, -1, columns)
         for own, by_stage, flat, square in pieces(columns**2, jacobians, outputs, slopes, hessian):
             by_stage[...] = sensitivities(d, own)[:, d.past :, d.nu :]
-            np.matmul(flat.swapaxes(1, 2), (stages.output_weights @ by_stage).reshape(flat.shape), square)
+            weighted = stages.output_weights @ by_stage if dense.diagonal is None else dense.diagonal * flat
+            np.matmul(flat.swapaxes(1, 2), weighted.reshape(flat.shape), square)
             square += dense.moves
         strided(hessian, 0, bend.shape, (columns**2, d.nu * (columns + 1), columns, 1))[...] += bend
         through_outputs = times(slopes.swapaxes(1, 2), gradient.take(dense.outputs, 1))
@@ -75,11 +77,16 @@ class DenseStep(Step):
         return times(self.hessian, change.dot(inputs)).dot(inputs.T)
 
     def solve(self, gradient: ndarray, springs: ndarray | None = None) -> ndarray:
-        dense, hessian = self.stages.dense, self.hessian
-        if springs is not None:
-            hessian = springs.dot(dense.squares).reshape(hessian.shape)
-            hessian += self.hessian
-        return _solve_positive(hessian, -gradient.dot(dense.slopes)).dot(dense.slopes.T)
+        dense = self.stages.dense
+        return self._inverse(-gradient.dot(dense.slopes), springs).dot(dense.slopes.T)
+
+    def _inverse(self, vectors: ndarray, springs: ndarray | None = None) -> ndarray:
+        if springs is None:
+            self._factors = _factorize(self.hessian) if self._factors is None else self._factors
+            return _solve_positive(self.hessian, self._factors, vectors)
+        hessian = springs.dot(self.stages.dense.squares).reshape(self.hessian.shape)
+        hessian += self.hessian
+        return _solve_positive(hessian, _factorize(hessian), vectors)
 
     def promise_after(self, inputs: ndarray, gradient: ndarray) -> ndarray:
         """A bound on what a further step can promise, after the change `inputs` (B, H·nu) that solved this one.
@@ -88,7 +95,7 @@ class DenseStep(Step):
         can move the minimum, and bounds can only shorten that move.
         """
         surprise = gradient - self.gradient.dot(self.stages.dense.slopes) - times(self.hessian, inputs)
-        return 0.5 * dot(surprise, _solve_positive(self.hessian, surprise))
+        return 0.5 * dot(surprise, self._inverse(surprise))
 
 
 def times(matrices: ndarray, vectors: ndarray) -> ndarray:
@@ -96,12 +103,19 @@ def times(matrices: ndarray, vectors: ndarray) -> ndarray:
     return (matrices @ vectors[..., None])[..., 0] if len(vectors) > 1 else vectors.dot(matrices[0].T)
 
 
-def _solve_positive(matrices: ndarray, vectors: ndarray) -> ndarray:
-    if len(vectors) > _LOOP_LIMIT:
-        factors, failures = torch.linalg.cholesky_ex(torch.from_numpy(matrices).mT)
-        if not failures.any():
-            half = torch.linalg.solve_triangular(factors, torch.from_numpy(vectors)[..., None], upper=False)
-            return torch.linalg.solve_triangular(factors.mT, half, upper=True)[..., 0].numpy()
+def _factorize(matrices: ndarray) -> ndarray | None:
+    """The Cholesky factors of a large batch, if they all exist."""
+    if len(matrices) <= _LOOP_LIMIT:
+        return None
+    factors, failures = torch.linalg.cholesky_ex(torch.from_numpy(matrices).mT)
+    return None if failures.any() else factors.numpy()
+
+
+def _solve_positive(matrices: ndarray, factors: ndarray | None, vectors: ndarray) -> ndarray:
+    if factors is not None:
+        lower = torch.from_numpy(factors)
+        half = torch.linalg.solve_triangular(lower, torch.from_numpy(vectors)[..., None], upper=False)
+        return torch.linalg.solve_triangular(lower.mT, half, upper=True)[..., 0].numpy()
     results = vectors.copy()
     for i, matrix in enumerate(matrices.swapaxes(1, 2)):
         if dposv(matrix, results[i], 1, 0, 1)[2]:
