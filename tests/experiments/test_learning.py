@@ -49,6 +49,13 @@ def test_from_a_file_to_a_prediction(run_task):
     assert len(table) == 65 and table["y"].iloc[-1] == pytest.approx(np.tanh(1), abs=0.05)
 
 
+def test_a_linear_plant_gets_a_linear_model(run_task):
+    u = np.random.default_rng(0).uniform(-2, 2, 20).repeat(3)
+    pd.DataFrame({"u": u, "y": lfilter([0, 0.4], [1, -0.6], u)}).to_csv("log.csv", index=False)
+    metrics, folder = run_task("train", *LOG, "fit.members=1")
+    assert metrics["rmse"] < 1e-8 and tz.load(folder / "model.pt").settings["hidden"] == [0]
+
+
 def test_held_out_rows_must_be_held_out(run_task):
     for more in ([], ["data.rows=[0,250]"]):
         with pytest.raises(tz.InputError, match="within the training data"):
@@ -73,12 +80,17 @@ def test_the_pendulum_table(run_task):
     assert chord == sorted(chord, reverse=True) and parabola == sorted(parabola, reverse=True)
     assert all(chord[i] > parabola[i] > hermite[i] for i in (1, 2, 3)) and hermite[0] > chord[0]
     assert (folder / "between_samples.png").exists() and (folder / "samples.png").exists()
+    assert tz.load(folder / "samples_dt0.1.npz").to_pandas().eval("plant - learned").abs().max() < 1e-2
+    assert tz.load(folder / "between_samples_dt1.npz").output_names == ["plant", "chord", "parabola", "hermite"]
 
 
 def test_the_other_examples(run_task):
-    assert run_task("train", "experiment=pole", "fit.epochs=200")[0]["relative_error"] < 0.03
+    metrics, folder = run_task("train", "experiment=pole", "fit.epochs=200")
+    saved = [tz.load(path).y for path in folder.glob("start*.npz")]
+    assert max((y[:, 1] / y[:, 0] - 1).abs().max() for y in saved) == metrics["relative_error"] < 0.03
     assert run_task("train", "experiment=orbit_model", "fit.epochs=25")[0]["test_mse"] < 1e-5
-    metrics, _ = run_task("train", "experiment=integrators", "fit.epochs=20", "hidden=6", "data.duration=1")
+    metrics, folder = run_task("train", "experiment=integrators", "fit.epochs=20", "hidden=6", "data.duration=1")
+    assert tz.load(folder / "rknn.npz").rmse.square().mean().sqrt() == pytest.approx(metrics["rknn/rmse"])
     assert metrics["rknn/rmse_other_dt"] < 0.01 and "etuni/rmse_other_dt" not in metrics
 
 

@@ -42,6 +42,64 @@ def test_defaults_find_the_dead_time_and_see_through_noise(capsys):
     assert not any(weight.requires_grad for weight in model.parameters())
 
 
+def linear(seed, rows, noise=0.0):
+    random = np.random.default_rng(seed)
+    u = random.uniform(-2, 2, rows // 4).repeat(4)
+    return tz.Recording(lfilter([0, 0.1, 0.08], [1, -1.4, 0.58], u) + noise * random.normal(size=rows), u, 0.5)
+
+
+def step_test(at, delay=0, height=1.0):
+    u = height * (np.arange(400) >= at)
+    y = 20 + lfilter([0] * delay + [0, 0.02], [1, -0.98], u)
+    return tz.Recording(y + 0.005 * np.random.default_rng(0).normal(size=400), u, 1.0)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-6])
+def test_the_penalties_spare_a_nearly_exact_linear_term(noise):
+    assert fit(linear(0, 60, noise), hidden=8, members=1).predict(linear(1, 200)).rmse < 1e-4
+
+
+def test_a_network_that_only_follows_the_noise_gives_way_to_the_linear_model():
+    data, test = linear(0, 100, 0.1), linear(1, 400)
+    model, network = fit(data, members=2), fit(data, members=1, hidden=2)
+    assert "is linear" in str(model.report) and network.settings["hidden"] != [0]
+    assert model.predict(test).rmse == model.report.baseline.predict(test).rmse < 0.1
+    assert model.report.rmse["training"] == model.predict(data).rmse
+
+
+def test_a_short_log_gets_too_few_weights_to_run_through_its_noise():
+    model = fit(hammerstein(0, 100, noise=0.05), members=2)
+    assert model.report.rmse["training"] > 0.03 and model.predict(hammerstein(1)).rmse < 0.08
+
+
+@pytest.mark.parametrize(("delay", "height"), [(0, 0.7), (0, 0.9), (20, 0.83)])
+def test_a_single_early_step(delay, height):
+    model = fit(step_test(10, delay, height), members=1)
+    assert delay - 4 <= model.settings["delay"][0] <= delay + 1
+    assert model.predict(step_test(100, delay, 0.5)).rmse < 0.05
+
+
+def test_a_step_within_the_starting_rows_is_refused():
+    with pytest.raises(tz.InputError, match="changes only within the first"):
+        fit(step_test(1), delay=0)
+
+
+def test_dead_time_behind_a_strong_nonlinearity():
+    random = np.random.default_rng(0)
+    u = random.uniform(0, 1, 1000).repeat(random.integers(10, 61, 1000))[:1000]
+    y = lfilter([0] * 18 + [0.06], [1, -0.94], u**2) + 0.01 * random.normal(size=1000)
+    assert 13 <= prepare(tz.Recording(y, u, 1.0)).model.settings["delay"][0] <= 17
+
+
+def test_glitches_are_reported_and_answers_to_pulses_are_not():
+    data = linear(0, 300, 0.01)
+    data.y[[80, 200]] += 10
+    assert "2 lone samples, the first at t = 40" in str(fit(data, hidden=0).report)
+    u = 1.0 * (np.arange(300) % 100 == 50)
+    y = lfilter([0, 1], [1, -0.05], u) + 0.01 * np.random.default_rng(0).normal(size=300)
+    assert "lone" not in str(fit(tz.Recording(y, u, 1.0), hidden=0).report)
+
+
 def test_simulation_error_beats_one_step_error_under_noise():
     data, test = hammerstein(0, noise=0.1), hammerstein(1)
     errors = [fit(data, lags=2, members=1, rows=1500, windows=w).predict(test).rmse for w in ([1], None)]
@@ -100,6 +158,8 @@ def test_saturation_is_told_from_rest_and_from_settling():
     steps = lfilter([0, 0.1], [1, -0.9], np.repeat([0.0, 1, 0, 1], 400))
     for y in (steps, steps.round(2)):
         assert limits(y)[0] < -1 and limits(y)[1] > 2
+    coarse = (steps + 0.01 * np.random.default_rng(0).integers(-2, 3, len(steps))).round(2)
+    assert limits(coarse)[0] < -1 and limits(coarse)[1] > 2
 
 
 def test_merging_averages_the_increments():

@@ -17,6 +17,7 @@ from torchznn.experiments.learning import drawn, example_run, mean_derivative_ms
 from torchznn.experiments.run import Metrics, Run
 from torchznn.learning import ABNN, ETUNI, NARMAX, PCNN, RKNN, NeuralIntegrator, Plant, RangeWarning, interpolate
 from torchznn.learning.continuous import Instantaneous
+from torchznn.learning.recording import Recording
 
 _METHODS = ("chord", "parabola", "hermite")
 _BETWEEN = 20
@@ -25,6 +26,10 @@ _SHOWN_STEPS = 4
 
 def _rms(errors: Tensor) -> float:
     return float(errors.square().mean().sqrt())
+
+
+def _columns(curves: dict[str, Tensor], dt: float) -> Recording:
+    return Recording(torch.stack(list(curves.values()), 1), dt=dt, output_names=list(curves))
 
 
 def pole(config: DictConfig, run: Run) -> Metrics:
@@ -43,7 +48,10 @@ def pole(config: DictConfig, run: Run) -> Metrics:
         if not low <= y0 <= high or y0 == 0:
             raise InputError(f"Each of the starts must lie in the box [{low}, {high}] and not be 0; got {y0}.")
         times = t[y0 <= high * (1 - y0 * t)]
+        if len(times) < 2:
+            raise InputError(f"From y = {y0} no step of {dt} stays in the box and within the duration.")
         exact, learned = y0 / (1 - y0 * times), model.simulate([y0], steps=len(times) - 1)[:, 0]
+        run.save(f"start{y0:g}", _columns({"exact": exact, "learned": learned}, dt))
         relative = (learned / exact - 1).abs()
         worst = max(worst, float(relative.max()))
         solutions.plot(to_numpy(times), to_numpy(exact), color="0.75", linewidth=4, label=None if i else "exact")
@@ -81,6 +89,7 @@ def pendulum(config: DictConfig, run: Run) -> Metrics:
         # A start of small swing keeps the run in the box, outside which no network was trained.
         count = min(max(round(data.duration / dt), 10), 300)
         exact, learned = (system.simulate(y0, steps=count) for system in (plant, model))
+        run.save(f"samples_dt{dt:g}", _columns({"plant": exact[:, 0], "learned": learned[:, 0]}, dt))
         t = to_numpy(dt * torch.arange(count + 1))
         top[2 * row].plot(t, to_numpy(exact[:, 0]), color="0.7", linewidth=3, label="plant, sampled")
         top[2 * row].plot(t, to_numpy(learned[:, 0]), ".", markersize=4, label="E-TUNI, free run")
@@ -94,11 +103,13 @@ def pendulum(config: DictConfig, run: Run) -> Metrics:
         times = torch.linspace(0, _SHOWN_STEPS * dt, 401, dtype=torch.float64)
         shown = build(data.plant, dt=float(times[1])).simulate(y0, steps=400)[:, 0]
         bottom[2 * row].plot(times.numpy(), to_numpy(shown), color="0.7", linewidth=3, label="plant")
+        curves = {"plant": shown}
         for method in _METHODS:
             metrics[f"dt{dt:g}/{method}"] = _rms(interpolate(model, field, ends, within, method=method) - truth)
-            curve = interpolate(model, field, learned, times, method=method)[:, 0]
+            curve = curves[method] = interpolate(model, field, learned, times, method=method)[:, 0]
             bottom[2 * row].plot(times.numpy(), to_numpy(curve), linewidth=1.1, label=method)
             bottom[2 * row + 1].semilogy(times[1:].numpy(), to_numpy((curve - shown).abs()[1:]), linewidth=1.1)
+        run.save(f"between_samples_dt{dt:g}", _columns(curves, float(times[1])))
         bottom[2 * row].set_ylabel(f"dt = {dt:g}\nθ")
         bottom[2 * row + 1].set_ylabel("error of θ")
     for name, figure, axes in (("samples", at_samples, top), ("between_samples", between, bottom)):

@@ -13,6 +13,9 @@ from torchznn.learning.records import Records
 _SAMPLE_ROWS = 30_000
 _RIDGE = 1e-10
 _LARGEST_IMBALANCE = 10.0
+# The linear weights are in units of the scale. On a nearly exact fit they would be huge, and their penalty would
+# crush them, so their norm is held to this times the root of the number of samples.
+_LARGEST_NORM = 20.0
 
 
 def balanced(errors: Tensor, spread: Tensor) -> Tensor:
@@ -38,6 +41,17 @@ def require_information(records: Records, history: int, needed: int) -> None:
                 )
 
 
+def require_late_changes(records: Records, model: NeuralIntegrator) -> None:
+    """Raise if an input changes only before the first row whose effect the model is trained on."""
+    for u, name, delay in zip(records.u.T, records.input_names, model.settings["delay"], strict=True):
+        first = model.history - delay - 1
+        if (late := u[records.places() >= first]).amin() == late.amax():
+            raise InputError(
+                f"The input {name} changes only within the first {first + 1} rows, which just start the model, so "
+                f"its effect cannot be learned. If the plant was at rest, repeat the first row {model.history} times."
+            )
+
+
 @torch.no_grad()
 def calibrate(model: NeuralIntegrator, records: Records, field: Field | None = None) -> Tensor:
     """Standardise the features, start the linear term at least squares and scale the body to what that leaves.
@@ -57,6 +71,7 @@ def calibrate(model: NeuralIntegrator, records: Records, field: Field | None = N
     normal = gram(x)
     normal.diagonal().add_(_RIDGE * len(x))
     linear = torch.linalg.solve(normal, x.T @ centered)
-    model.scale = balanced((centered - x @ linear).std(0), records.y.std(0).repeat(model.ahead))
+    left = torch.maximum((centered - x @ linear).std(0), linear.norm(dim=0) / (_LARGEST_NORM * len(x) ** 0.5))
+    model.scale = balanced(left, records.y.std(0).repeat(model.ahead))
     model.network.linear.copy_((linear / model.scale).T)
     return features

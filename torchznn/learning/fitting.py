@@ -1,5 +1,6 @@
 """`tz.fit`: from data to a trained model."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchznn.core.errors import InputError, SolverError
-from torchznn.learning.calibration import require_information
+from torchznn.learning.calibration import require_information, require_late_changes
 from torchznn.learning.discrete import ETUNI, OneShot
 from torchznn.learning.integrator import NeuralIntegrator
 from torchznn.learning.options import Options
 from torchznn.learning.prediction import Report, free_run_rmse
 from torchznn.learning.records import Records
+from torchznn.learning.review import needless, notes_on
+from torchznn.learning.scoring import LOST
 from torchznn.learning.structure import suggest
 from torchznn.learning.training import Training
 
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 MEMBERS = 8
 _LINEAR_SETTINGS = ("lags", "input_lags", "feedthrough", "delay", "integrating")
+# Whoever changes one of these wants that very model or method, and not the best of it and the baseline.
+_USUAL = {"network": "mlp", "skip": True, "ahead": 1, "optimizer": "lm", "approach": "indirect", "windows": None}
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
 
 
@@ -45,7 +50,8 @@ def fit(
     Args:
         data: a `Recording`, a list of them, or a pair (y, u) of records (T, *batch, n), as `Plant.sample` gives.
         model: a model, which is trained as it is built, in place. Or a class, to be sized from the data: its lags,
-            dead time, limits and neurons, and for an `ETUNI` or a `NARMAX` the mean of several fits.
+            dead time, limits and neurons, and for an `ETUNI` or a `NARMAX` the mean of several fits. Where the
+            default network gains nothing over a linear model, that is what comes back.
         validation: data like `data`, on which the free run is judged and training stops early.
         progress: show a bar on a terminal, and the report at the end, on standard error.
         trainer: a `lightning.Trainer` to run under, for logs, checkpoints or several processes.
@@ -97,7 +103,18 @@ def fit(
 
 
 def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: Any) -> Training:
-    """The fit that `fit` would run with these arguments, at its start."""
+    """The fit that `tz.fit` would run, at its start, for an `IntegratorModule`.
+
+    Args:
+        data: a `Recording`, a list of them, or a pair (y, u).
+        model: a model, or a class to be sized from the data.
+        validation: data like `data`, on which the free run is judged.
+        **settings: those of `tz.fit`.
+
+    >>> training = tz.learning.prepare(tz.Recording(y=0.9 ** torch.arange(40.0), dt=1.0), lags=2)
+    >>> training.model.history, training.finished
+    (2, False)
+    """
     records = Records.of(data)
     held_out = None if validation is None else Records.of(validation, "validation data")
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
@@ -108,7 +125,7 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
                 f"fit takes {', '.join(_OPTIONS)}; got {', '.join(settings)}. "
                 "A model's structure is set where it is built."
             )
-        return Training(model, records, held_out, Options(**options))
+        return _started(model, records, held_out, options)
     if isinstance(model, functools.partial):
         model, settings = model.func, {**model.keywords, **settings}
     if not (isinstance(model, type) and issubclass(model, NeuralIntegrator)):
@@ -120,7 +137,8 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
     if unknown := sorted(set(settings) - known):
         raise InputError(f"fit takes {', '.join([*_OPTIONS, *sorted(known)])}; got {', '.join(unknown)}.")
     Options(**options)
-    built = _sized(model, records, {name: value for name, value in settings.items() if value is not None})
+    given = {name: value for name, value in settings.items() if value is not None}
+    built = _sized(model, records, dict(given))
     if (
         isinstance(built, OneShot)
         and built.shallow
@@ -131,7 +149,16 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
         size = sum(weight.numel() for weight in built.network.weights())
         affordable = max(2, min(MEMBERS, round(MEMBERS * (300 / size) ** 2)))
         options.setdefault("members", affordable if options.get("optimizer", "lm") == "lm" else 1)
-    return Training(built, records, held_out, Options(**options))
+    training = _started(built, records, held_out, options)
+    usual = all((options | given).get(name, value) == value for name, value in _USUAL.items())
+    training.replaceable = model is ETUNI and usual and set(given) <= {"dt", *_LINEAR_SETTINGS, *_USUAL}
+    return training
+
+
+def _started(model: NeuralIntegrator, records: Records, held_out: Records | None, options: dict[str, Any]) -> Training:
+    training = Training(model, records, held_out, Options(**options))
+    require_late_changes(records, model)
+    return training
 
 
 def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]) -> NeuralIntegrator:
@@ -143,13 +170,14 @@ def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]
     # A derivative is worth its cost where it is one: a function of the present state alone.
     if not issubclass(kind, OneShot):
         given = {"lags": 1, "feedthrough": False, "delay": 0, **given}
-    structure = suggest(records, given, lambda settings: _linear(sizes, settings, records).state.best_scores[0])
+    structure = suggest(records, given, lambda *tried: _quick(sizes, records, *tried).state.best_scores[0])
     return kind(*sizes, **structure).to(records.y.device, records.y.dtype)
 
 
-def _linear(sizes: tuple[int, int, float], settings: dict[str, Any], records: Records) -> Training:
-    model = ETUNI(*sizes, 0, **{name: settings[name] for name in _LINEAR_SETTINGS if name in settings})
-    training = Training(model, records, None, Options(rows=4000, regularize=False, tolerance=0.02, epochs=20))
+def _quick(sizes: tuple[int, int, float], records: Records, settings: dict[str, Any], hidden: int) -> Training:
+    """A short fit with the lags of `settings`; without neurons, the linear baseline."""
+    model = ETUNI(*sizes, hidden, **{name: settings[name] for name in _LINEAR_SETTINGS if name in settings})
+    training = Training(model, records, None, Options(rows=4000, regularize=hidden > 0, tolerance=0.02, epochs=20))
     _run(training, False)
     return training
 
@@ -169,14 +197,19 @@ def _run(training: Training, progress: bool) -> None:
 def conclude(training: Training) -> NeuralIntegrator:
     """The trained model, with its report."""
     model, records = training.result(), training.records
-    linear = _linear((model.outputs, model.inputs, model.dt), model.settings, records)
+    linear = _quick((model.outputs, model.inputs, model.dt), records, model.settings, 0)
     baseline = linear.result() if linear.state.best_scores[0] < torch.inf else linear.model.requires_grad_(False)
     sets = {"training": records} | ({} if training.validation is None else {"validation": training.validation})
     rmse, linear_rmse = (
         {name: free_run_rmse(candidate, data, model.history).cpu() for name, data in sets.items()}
         for candidate in (model, baseline)
     )
-    notes = _notes(training, model, rmse["training"], linear_rmse["training"])
+    notes = []
+    rival = training.replaceable and training.finished and linear.state.best_scores[0] < LOST
+    if rival and needless(training, baseline, rmse, linear_rmse):
+        model, rmse = copy.deepcopy(baseline).to(training.dtype), dict(linear_rmse)
+        notes.append("The network gained nothing over a linear model, so this model is linear.")
+    notes += notes_on(training, model, rmse["training"], linear_rmse["training"])
     model.report = Report(records.output_names, records.input_names, rmse, linear_rmse, notes, baseline)
     if not rmse["training"].isfinite().all() and training.finished:
         raise SolverError(
@@ -185,24 +218,3 @@ def conclude(training: Training) -> NeuralIntegrator:
             partial=model,
         )
     return model
-
-
-def _notes(training: Training, model: NeuralIntegrator, rmse: torch.Tensor, linear: torch.Tensor) -> list[str]:
-    records, notes = training.records, []
-    if not training.finished:
-        notes.append(f"Training was stopped at {training.progress:.0%}; this is the best model up to there.")
-    for name, delay in zip(records.input_names, model.settings["delay"], strict=True):
-        if delay:
-            notes.append(f"The input {name} acts after a dead time; the model skips its newest {delay} samples.")
-    for i, name in enumerate(records.output_names):
-        for limit in () if model.limits is None else model.limits[:, i]:
-            if model.output_range[0, i] <= limit <= model.output_range[1, i]:
-                notes.append(f"The output {name} is clamped at {limit:g}.")
-        if rmse[i] > 0.9 * training.spread[i]:
-            notes.append(
-                f"The free run of {name} is no better than its mean. The plant may be chaotic or unstable, or an input "
-                "may be missing; trust this model over short times at most."
-            )
-        elif rmse[i] > 1.1 * linear[i] > 1e-6 * training.spread[i]:
-            notes.append(f"The linear model, model.report.baseline, simulates {name} better.")
-    return notes

@@ -113,7 +113,7 @@ class Report(Result, kind="learning.report"):
         rmse: the free-run error of each output, on "training" and on "validation" data.
         linear_rmse: the same for the baseline.
         notes: what the fit chose or noticed.
-        baseline: a linear model with the same lags, trained in the same way.
+        baseline: a linear model with the same lags, also trained on its simulation error.
 
     >>> data = tz.Recording(y=0.9 ** torch.arange(40.0), dt=1.0)
     >>> tz.fit(data, members=1, progress=False).report.to_pandas().columns.tolist()

@@ -70,6 +70,11 @@ class Records:
         """For each piece, the rows that a model with this history can predict."""
         return (self.lengths - history).clamp_min(0)
 
+    def places(self) -> Tensor:
+        """Each row's number within its piece."""
+        firsts = self.lengths.cumsum(0) - self.lengths
+        return torch.arange(len(self.y), device=firsts.device) - firsts.repeat_interleave(self.lengths)
+
     def typical_length(self, history: int) -> int:
         """The usable length that the pieces of half the usable rows reach."""
         lengths = self.usable(history).sort().values

@@ -10,8 +10,8 @@ from torchznn.learning.records import Records
 
 LONGEST_RUN = 4096
 _ROWS, _SHORT_RUN = 2**16, 32
-# A free run with this error says nothing, as on a chaotic plant.
-_LOST = 0.7
+#: A free run with this error says nothing, as on a chaotic plant.
+LOST = 0.7
 
 
 def free_run(model: NeuralIntegrator, records: Records, spread: Tensor, longest: int = LONGEST_RUN) -> float:
@@ -26,4 +26,4 @@ def free_run(model: NeuralIntegrator, records: Records, spread: Tensor, longest:
 def score(model: NeuralIntegrator, records: Records, spread: Tensor) -> float:
     """`free_run`, except that models whose run is lost are ranked, behind all others, by short runs."""
     error = free_run(model, records, spread)
-    return error if error < _LOST else _LOST + free_run(model, records, spread, _SHORT_RUN)
+    return error if error < LOST else LOST + free_run(model, records, spread, _SHORT_RUN)

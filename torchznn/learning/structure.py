@@ -17,16 +17,19 @@ _EXCITATION = 1e-4
 # Limits this many ranges away keep a run that has lost its way finite, and touch no other.
 _FAR = 3.0
 
+#: The free-run error of a quick fit with these arguments and this many neurons.
+Trial = Callable[[dict[str, Any], int], float]
 
-def suggest(records: Records, given: dict[str, Any], linear_error: Callable[[dict[str, Any]], float]) -> dict[str, Any]:
-    """The model's arguments: those `given`, and the others from the data.
 
-    `linear_error` is the free-run error of a linear model with the arguments that it is called with.
-    """
+def suggest(records: Records, given: dict[str, Any], trial: Trial) -> dict[str, Any]:
+    """The model's arguments: those `given`, and the others from the data."""
     outputs, inputs = records.y.shape[1], records.u.shape[1]
     typical, rows = records.typical_length(0), len(records.y)
     lags = min(max(math.ceil(5 / outputs), 2), typical // 4, rows // (10 * (outputs + inputs)))
-    found: dict[str, Any] = {"hidden": min(4 + 4 * outputs, 24), "lags": max(lags, 1), "feedthrough": lags > 0}
+    # With as many weights as values, a network runs through the noise, and the penalties then fade away.
+    terms = max(given.get("lags", lags), 1) * (outputs + inputs) + inputs + 1
+    neurons = max(min(4 + 4 * outputs, 24, (rows // 2 - terms) * outputs // (terms + outputs)), 2)
+    found: dict[str, Any] = {"hidden": neurons, "lags": max(lags, 1), "feedthrough": lags > 0}
     if not given.get("integrating"):
         found["limits"] = limits(records)
     if inputs and lags > 1 and "input_lags" not in given:
@@ -35,12 +38,22 @@ def suggest(records: Records, given: dict[str, Any], linear_error: Callable[[dic
             found |= {"input_lags": excited, "feedthrough": False}
     found |= given
     if inputs and "delay" not in given and (longest := min(LONGEST_DELAY, typical // 8, rows // (10 * inputs))) > 5:
-        candidates = delays(records, longest)
-        if any(map(any, candidates)):
-            errors = [linear_error({**found, "delay": delay}) for delay in ([0], *candidates)]
-            if min(errors) < 0.8 * errors[0]:
-                found["delay"] = candidates[errors.index(min(errors)) - 1]
+        found["delay"] = _dead_time(delays(records, longest), lambda d, n: trial({**found, "delay": d}, n), neurons)
     return found
+
+
+def _dead_time(candidates: list[list[int]], error: Callable[[list[int], int], float], neurons: int) -> list[int]:
+    """The candidate that lowers the error by a fifth, or else no dead time."""
+    if not candidates:
+        return [0]
+    without, errors = error([0], 0), [error(delay, 0) for delay in candidates]
+    best = candidates[errors.index(min(errors))]
+    if min(errors) < 0.8 * without:
+        return best
+    # On a nonlinear plant most of a linear model's error remains at any dead time, so a network decides.
+    if min(errors) < 0.98 * without and error(best, neurons) < 0.8 * error([0], neurons):
+        return best
+    return [0]
 
 
 def excited_rows(records: Records, most: int) -> int:
@@ -74,6 +87,9 @@ def _saturates(y: Tensor, there: Tensor, lengths: Tensor) -> bool:
     """Whether the output stays at an extreme that it runs into. One that starts at rest there or settles does not."""
     if there.sum() < max(_SATURATED_SHARE * len(y), 3):
         return False
+    # Noise touches the top step of a coarse sensor often, and does not stay there.
+    if (there[1:] & there[:-1]).sum() < there.sum() / 3:
+        return False
     inside = torch.ones_like(there)
     inside[lengths.cumsum(0) - 1] = False
     inside = inside[:-2] & inside[1:-1]
@@ -93,8 +109,15 @@ def delays(records: Records, longest: int) -> list[list[int]]:
     """
     inputs, lags, few = records.u.shape[1], 5, 4
     batch = records.cut(records.starts(longest, 1, 10_000), 1, lags, longest + 1, True)
-    x = torch.cat([batch.u.flip(1).mT.flatten(1), batch.past.flatten(1), batch.y[:, 0]], 1)
-    x = with_one((x - x.mean(0)) / x.std(0).clamp_min(1e-300))
+    u = batch.u
+    if (u[:, -1] == u[0, -1]).all(0).any():
+        # A step test that steps early has its answer in the first rows. Before them, the inputs count as held.
+        starts = records.starts(lags, 1, 10_000)
+        back = torch.arange(longest, -1, -1, device=starts.device).minimum(records.places()[starts[:, :1]])
+        batch, u = records.cut(starts, 1, lags, 1, True), records.u[starts[:, :1] - back]
+    x = torch.cat([u.flip(1).mT.flatten(1), batch.past.flatten(1), batch.y[:, 0]], 1)
+    # A constant column has only the rounding of its mean left, which must not be blown up.
+    x = with_one((x - x.mean(0)) / x.std(0).maximum(1e-9 * x.abs().amax(0)).clamp_min(1e-300))
     moments = gram(x) / len(x)
     moments.diagonal().add_(1e-10)
     columns = torch.arange(x.shape[1], device=x.device)

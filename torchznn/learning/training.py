@@ -66,6 +66,8 @@ class Training:
         self.options, self.dtype = options, model.scale.dtype
         self.model = copy.deepcopy(model).to(records.y.device, torch.float64)
         self.state = State()
+        #: Whether the user left the network to the data, so that the linear baseline may take its place.
+        self.replaceable = False
         self.rank, self.processes = 0, 1
         self.reduce: Reduce = alone
         self._objective: Objective | None = None
