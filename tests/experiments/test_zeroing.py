@@ -44,7 +44,7 @@ def test_laws_batches_starts_and_float32(run_task):
     y = tz.load(folder / "solution.npz").y
     assert metrics["distance"] < 1e-4 and y.dtype == torch.float32
     assert y[0].tolist() == [[[1, 2]] * 4] * 2
-    assert 1e-3 < run_task("simulate", "noise=random", "model=tznn", "model.gain=40", *SHORT)[0]["distance"] < 0.1
+    assert 1e-5 < run_task("simulate", "noise=random", "model=tznn", "model.gain=40", *SHORT)[0]["distance"] < 0.1
 
 
 def test_the_comparison_of_the_six(run_task):

@@ -32,7 +32,8 @@ def reference(rate, start, t):
 
 
 @pytest.mark.parametrize(
-    "activation", [*SMOOTH, lambda e: e.clamp(-0.7, 1.3), torch.nn.ELU(), torch.sin, lambda e: e + 0.1], ids=str
+    "activation",
+    [*SMOOTH, lambda e: e.clamp(-0.7, 1.3), torch.nn.ELU(), torch.sin, lambda e: e + 0.1],
 )
 def test_any_activation_follows_its_law(activation):
     start, t = [4.0, -2.5, 0.3, 0.0], grid(2.0)

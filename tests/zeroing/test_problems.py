@@ -296,3 +296,10 @@ def test_sylvester_has_gradients_at_a_defective_matrix():
 )
 def test_equations_as_people_write_them(error):
     assert gap(tz.solve(tz.ZNN(tz.Equation(error, 2)), [1.0, 1.0], [1.0, 3.0]).y[-1], [3.0, 6.0]) < 1e-6
+
+
+def test_an_equation_of_many_unknowns():
+    A, t = shifted(30, torch.float64), grid(0.5, 6)
+    model = tz.ZNN(tz.Equation(lambda t, x: A(t) @ x - t.sin(), 30), torch.tensor([2.0, 5.0]))
+    expected = tz.solve(tz.TZNN(tz.MatrixEquation(A, ["sin(t)"] * 30), model.gain), np.ones(30), t).y
+    assert all(gap(tz.solve(model, None, t, method=method).y, expected) < 1e-7 for method in ("auto", "dopri5"))

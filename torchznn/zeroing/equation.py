@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchznn.core.derivatives import difference_rate, has_other_leaves
+from torchznn.core.derivatives import difference_rate, exact_jets, has_other_leaves
 from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.functions import FullPrecision, mode_matters, probe_times
 from torchznn.core.jacobians import as_real, from_real
@@ -22,6 +22,7 @@ from torchznn.zeroing.problem import Problem, matrix_shape
 from torchznn.zeroing.stages import Stage, States
 
 MAX_UNKNOWNS = 4096
+_FEW_ROWS = 24
 
 
 def _each_member(t: Tensor, y: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class _Implicit(Stage):
 
     def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
         if "t" in self.problem.visible:
-            return self.problem.linearize(_each_member(c.t, y), y)[:2]
+            return self.problem.linearize(_each_member(c.t, y), y, drifting=False)[:2]
         errors, jacobians, _ = zip(
             *(self.problem.linearize(t, x, False) for t, x in zip(c.t, y, strict=True)), strict=True
         )
@@ -265,7 +266,7 @@ class Equation(Problem):
         eps = torch.finfo(y.dtype).eps
         drift: Tensor | None = None
         if self.visible:
-            error, jacobian, drift = self._backward(t, members)
+            error, jacobian, drift = self._backward(t, members, drifting)
         else:
             error = self._many(t, members)
             real = as_real(members)
@@ -284,24 +285,30 @@ class Equation(Problem):
         shape = (*batch, *matrix_shape(self.error_shape))
         return error.reshape(shape), jacobian.reshape(*batch, *jacobian.shape[-2:]), drift.reshape(shape)
 
-    def _backward(self, t: Tensor, members: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _backward(self, t: Tensor, members: Tensor, drifting: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """One copy of the unknown for each real entry of E, so that one backward pass gives every row."""
         size, rows = len(members), math.prod(self.error_shape) * (2 if members.is_complex() else 1)
+        timed = drifting and "t" in self.visible
         wanted = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             inputs = [members[:, None].expand(-1, rows, -1).clone().flatten(0, 1).requires_grad_()]
-            if "t" in self.visible:
+            # Copies of the time give ∂E/∂t in the same pass, but repeat the coefficients' work for each row.
+            if timed and rows <= _FEW_ROWS:
                 inputs.append(t.detach().view(-1, 1).expand(size, rows).clone().view(-1).requires_grad_())
-            copies = inputs[0]
-            errors = self._many(inputs[1] if len(inputs) > 1 else t, copies)
+            if t.ndim and len(inputs) == 1:
+                errors = torch.vmap(self._many)(t, inputs[0].view(size, rows, -1)).flatten(0, 1)
+            else:
+                errors = self._many(inputs[1] if len(inputs) > 1 else t, inputs[0])
             wanted = wanted and (members.requires_grad or has_other_leaves([errors], inputs))
             picked = as_real(errors).reshape(size, rows, rows).diagonal(dim1=1, dim2=2).sum()
             found = torch.autograd.grad(picked, inputs, create_graph=wanted, materialize_grads=True)
         error = errors[::rows] if wanted else errors.detach()[::rows]
         jacobian = as_real(found[0]).reshape(size, rows, -1)
-        if len(found) == 1:
+        if len(found) > 1:
+            return error, jacobian, from_real(found[1].to(jacobian.dtype).view(as_real(error).shape), error)
+        if not timed:
             return error, jacobian, None
-        return error, jacobian, from_real(found[1].to(jacobian.dtype).view(as_real(error).shape), error)
+        return error, jacobian, exact_jets(lambda times: [self._many(times, members.clone())], t.expand(size))[0][1]
 
     def zeroing_stage(self) -> Stage:
         return _Implicit(self)

@@ -54,7 +54,7 @@ def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transie
     below, above = extra - known[after - 1], known[after] - extra
     # Between times that nearly coincide, a slope would be rounding error.
     extra = extra[np.minimum(below, above) > 0.1 * np.minimum(below + above, spacing)]
-    early = segment.first + length * 0.4 ** np.arange(1, 24) if transient else []
+    early = segment.first + length * 0.4 ** np.arange(1, 24) if transient else known[:0]
     # A close neighbour gives each end the slope that it has no other side for.
     ends = [segment.first + 1e-3 * spacing, segment.last - 1e-3 * spacing]
     return np.unique(np.concatenate([known, extra, early, ends]))
