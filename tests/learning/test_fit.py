@@ -72,6 +72,17 @@ def test_a_short_log_gets_too_few_weights_to_run_through_its_noise():
     assert model.report.rmse["training"] > 0.03 and model.predict(hammerstein(1)).rmse < 0.08
 
 
+def test_a_clean_log_in_float32():
+    data, test = (tz.Recording(x.y.float(), x.u.float(), x.dt) for x in (linear(0, 100), linear(1, 100)))
+    error = fit(data, members=1).predict(test).rmse
+    assert error.dtype == torch.float32 and error < 1e-4
+
+
+def test_lags_are_checked_before_they_size_the_model():
+    with pytest.raises(tz.InputError, match="lags must be a whole number"):
+        fit(linear(0, 100), lags="many")
+
+
 @pytest.mark.parametrize(("delay", "height"), [(0, 0.7), (0, 0.9), (20, 0.83)])
 def test_a_single_early_step(delay, height):
     model = fit(step_test(10, delay, height), members=1)

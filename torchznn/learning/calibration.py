@@ -36,7 +36,7 @@ def require_information(records: Records, history: int, needed: int) -> None:
         for name, low, high in zip(names, values.amin(0), values.amax(0), strict=True):
             if high - low <= 1e-13 * high.abs():
                 raise InputError(
-                    f"The {role} {name} is constant at {high:g}, so nothing can be learned about it. "
+                    f"The {role} {name} is constant at {high + 0.0:g}, so nothing can be learned about it. "
                     "Leave it out, or record data in which it changes."
                 )
 

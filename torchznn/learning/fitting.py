@@ -170,7 +170,8 @@ def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]
     # A derivative is worth its cost where it is one: a function of the present state alone.
     if not issubclass(kind, OneShot):
         given = {"lags": 1, "feedthrough": False, "delay": 0, **given}
-    structure = suggest(records, given, lambda *tried: _quick(sizes, records, *tried).state.best_scores[0])
+    exact = records.to(torch.float64, records.y.device)
+    structure = suggest(exact, given, lambda *tried: _quick(sizes, exact, *tried).state.best_scores[0])
     return kind(*sizes, **structure).to(records.y.device, records.y.dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchznn.core.tensors import count
 from torchznn.learning.networks import with_one
 from torchznn.learning.optimizers import gram
 from torchznn.learning.records import Records
@@ -26,16 +27,16 @@ def suggest(records: Records, given: dict[str, Any], trial: Trial) -> dict[str, 
     outputs, inputs = records.y.shape[1], records.u.shape[1]
     typical, rows = records.typical_length(0), len(records.y)
     lags = min(max(math.ceil(5 / outputs), 2), typical // 4, rows // (10 * (outputs + inputs)))
+    wanted = count(given.get("lags", max(lags, 1)), "lags")
     # With as many weights as values, a network runs through the noise, and the penalties then fade away.
-    terms = max(given.get("lags", lags), 1) * (outputs + inputs) + inputs + 1
+    terms = wanted * (outputs + inputs) + inputs + 1
     neurons = max(min(4 + 4 * outputs, 24, (rows // 2 - terms) * outputs // (terms + outputs)), 2)
     found: dict[str, Any] = {"hidden": neurons, "lags": max(lags, 1), "feedthrough": lags > 0}
     if not given.get("integrating"):
         found["limits"] = limits(records)
-    if inputs and lags > 1 and "input_lags" not in given:
-        wanted = given.get("lags", lags)
-        if (excited := excited_rows(records, min(wanted, lags) + 1)) <= min(wanted, lags):
-            found |= {"input_lags": excited, "feedthrough": False}
+    most = min(wanted, lags) + 1
+    if inputs and lags > 1 and "input_lags" not in given and (excited := excited_rows(records, most)) < most:
+        found |= {"input_lags": excited, "feedthrough": False}
     found |= given
     if inputs and "delay" not in given and (longest := min(LONGEST_DELAY, typical // 8, rows // (10 * inputs))) > 5:
         found["delay"] = _dead_time(delays(records, longest), lambda d, n: trial({**found, "delay": d}, n), neurons)
