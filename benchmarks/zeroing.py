@@ -30,7 +30,7 @@ def ours(model: Any, method: str = "auto", times: np.ndarray = peers.TIMES) -> C
 
 
 def race(*runs: Callable[[], np.ndarray]) -> tuple[list[float], float]:
-    """The best time of each run in ms, over three turns of half a second, and the largest relative gap between their answers."""
+    """Each run's best time in ms, over three turns of half a second, and the largest relative gap in the answers."""
     first = [timed(run) for run in runs]
     times = [[seconds] for seconds, _ in first]
     for turn in range(1, 4):

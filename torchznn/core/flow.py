@@ -55,7 +55,7 @@ class Flow:
 
     #: The longest next step. It is read before each step, so a subclass may change it on the way.
     max_step = math.inf
-    #: The time within which the system forgets its start. If no output comes near it, it is crossed roughly.
+    #: The time within which the system forgets an error. Its start is crossed roughly if no output comes that soon.
     transient = math.inf
     #: The factor by which the integrator has loosened the tolerances for that.
     slack = 1.0

@@ -88,12 +88,9 @@ class _Run:
                 raise self._failure("the step has shrunk to nothing", _SINGULAR)
             lands = reached + 1.001 * dt >= target
             dt = target - reached if lands else dt
-            unseen = min(self.times[self.rows.filled], segment.stop) - segment.start > 3 * self.flow.transient
-            self.flow.slack = (
-                max(1.0, _ROUGH / max(self.settings.rtol, 1e-12))
-                if unseen and reached + dt < self.flow.transient
-                else 1.0
-            )
+            first_output = min(self.times[self.rows.filled], segment.stop) - segment.start
+            unseen = reached + dt < min(first_output - self.flow.transient, 2 * self.flow.transient)
+            self.flow.slack = max(1.0, _ROUGH / max(self.settings.rtol, 1e-12)) if unseen else 1.0
             stages.prepare(reached, dt)
             trial = state._replace(t1=stages.clock(reached), dt=stages.clock(dt))
             state = solver._adaptive_step(trial)

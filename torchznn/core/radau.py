@@ -63,6 +63,7 @@ class Radau(RKAdaptiveStepsizeODESolver):
             self._stages.use(type(self))
         self._matrix, self._fit = (torch.from_numpy(x).to(self.y0) for x in (_MATRIX, _FIT))
         self._powers = torch.arange(1, STAGES + 1, device=self.y0.device).to(self.y0)
+        self._refusals = 0
         self._previous: tuple[float, Tensor] | None = None
         self._enough = max(0.01, 20 * torch.finfo(self.y0.dtype).eps / max(float(self.rtol.max()), 1e-14))
 
@@ -81,7 +82,9 @@ class Radau(RKAdaptiveStepsizeODESolver):
             scale = self.atol + self.rtol * torch.maximum(y.abs(), (y + increments[-1]).abs())
             ratio = 0.1 * float(self.norm((dt * slope - polynomial[0]).detach() / scale.detach()))
         factor = min(5.0, max(0.2, 0.85 * (ratio + 1e-10) ** (-1 / self.order))) if ratio < math.inf else 0.3
-        following = self._stages.clock(dt * factor)
+        self._refusals = 0 if ratio <= 1 else self._refusals + 1
+        # Refusals in a row mean a transient on a far shorter scale.
+        following = self._stages.clock(dt * factor * (0.1 if self._refusals > 2 else 1))
         if increments is None or not (ratio <= 1 or dt <= self.min_step):
             self.func.callback_reject_step(start, y, state.dt)
             return state._replace(t0=start, dt=following)

@@ -75,13 +75,13 @@ class NetworkFlow(Flow):
 
     @torch.no_grad()
     def _transient(self) -> float:
-        """Forty time constants of the slowest mode, where a bound on that is known."""
+        """Fifteen time constants of the slowest mode, where a bound on that is known."""
         floor = self.stages[-1].slowest_rate
         if not (floor and self.law.pure and self.law.steady):
             return math.inf
         e = torch.logspace(-12, 12, 97, dtype=torch.float64, device=self.law.gain.device)
         slope = float((self.law.activate(torch.cat([e, -e])) / torch.cat([e, -e])).min())
-        return 40 / (floor * slope * float(self.law.gain.min())) if slope > 0 else math.inf
+        return 15 / (floor * slope * float(self.law.gain.min())) if slope > 0 else math.inf
 
     def accept(self, step: Step) -> bool:
         if self._jacobian is not None:

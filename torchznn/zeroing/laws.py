@@ -272,13 +272,20 @@ class Drive:
         return rate
 
     def _activate(self, e: Tensor) -> Tensor:
-        activation = self.law.activate
+        if self.slopes == "exact":
+            return self._layered(e)
+        # The slope comes from a difference, as a plain product is far cheaper to differentiate for every row.
+        with torch.no_grad():
+            step = torch.finfo(e.dtype).eps ** 0.25 * (e.abs() + 1e-3 * self.layer)
+            slope = (self._layered(e + step) - self._layered(e - step)) / (2 * step)
+            value = self._layered(e)
+            if self.slopes == "steep" and self.law.steep:
+                slope = torch.fmax(slope, value / e)
+        return value + slope * (e - e.detach())
+
+    def _layered(self, e: Tensor) -> Tensor:
         if not self.law.steep:
-            return activation(e)
+            return self.law.activate(e)
         outside = torch.copysign(e.abs().clamp(min=self.layer), e.detach())
-        slope = activation(outside) / outside
-        slope = slope if self.settled is None else slope.where(~self.settled, 1)
-        if self.slopes == "steep":
-            falling = activation(1.01 * outside.detach()) / (1.01 * outside.detach()) < slope
-            slope = torch.where(falling, slope.detach(), slope)
-        return slope * e
+        slope = self.law.activate(outside) / outside
+        return (slope if self.settled is None else slope.where(~self.settled, 1)) * e
