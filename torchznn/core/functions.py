@@ -96,7 +96,7 @@ class Function(Signal):
         self.eps = torch.finfo(torch.float32 if self._clock == torch.float32 else sample.dtype).eps
         self._home = sample.device
         self._like = sample.real.new_empty(0)
-        self._adaptable = self._tensor() is None and (self._widen or self._follows_time(time))
+        self.adaptable = self._tensor() is None and (self._widen or self._follows_time(time))
         self.vectorised = self._clock is not float
         times = torch.tensor([time + 0.0137 * width, time + 0.291 * width], dtype=torch.float64, device=self._home)
         self.vectorised = self.vectorised and self._works(lambda: self.values(times) is not None)

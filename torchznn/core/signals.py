@@ -73,7 +73,7 @@ class Signal(KeepsComplex):
         self.is_complex = is_complex
         self.name = name
         self.declared = time_list(breakpoints)
-        self._adaptable = dtype is None
+        self.adaptable = dtype is None
         # Follows `.to()`, so that signals without tensors of their own move too.
         like = torch.empty(0, dtype=dtype or torch.float64, device=device or "cpu")
         self.register_buffer("_like", like, persistent=False)
@@ -82,7 +82,7 @@ class Signal(KeepsComplex):
     def dtype(self) -> torch.dtype | None:
         """The real precision of the values; None for numbers and formulas, which take that of their company."""
         dtype = self._buffers["_like"].dtype.to_real()  # type: ignore[union-attr]
-        return None if self._adaptable and dtype == torch.float64 else dtype
+        return None if self.adaptable and dtype == torch.float64 else dtype
 
     @property
     def device(self) -> torch.device:

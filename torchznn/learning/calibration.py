@@ -45,7 +45,7 @@ def require_late_changes(records: Records, model: NeuralIntegrator) -> None:
     """Raise if an input changes only before the first row whose effect the model is trained on."""
     for u, name, delay in zip(records.u.T, records.input_names, model.settings["delay"], strict=True):
         first = model.history - delay - 1
-        if (late := u[records.places() >= first]).amin() == late.amax():
+        if not ((late := records.past(first)) & (u != u[late.byte().argmax()])).any():
             raise InputError(
                 f"The input {name} changes only within the first {first + 1} rows, which just start the model, so "
                 f"its effect cannot be learned. If the plant was at rest, repeat the first row {model.history} times."

@@ -70,10 +70,18 @@ class Records:
         """For each piece, the rows that a model with this history can predict."""
         return (self.lengths - history).clamp_min(0)
 
-    def places(self) -> Tensor:
-        """Each row's number within its piece."""
+    def places(self, rows: Tensor) -> Tensor:
+        """The number of each of these rows within its piece."""
         firsts = self.lengths.cumsum(0) - self.lengths
-        return torch.arange(len(self.y), device=firsts.device) - firsts.repeat_interleave(self.lengths)
+        return rows - firsts[torch.searchsorted(firsts, rows.contiguous(), right=True) - 1]
+
+    def past(self, rows: int) -> Tensor:
+        """Whether each row has at least that many before it in its piece."""
+        firsts = self.lengths.cumsum(0) - self.lengths
+        late = torch.ones(len(self.y), dtype=torch.bool, device=firsts.device)
+        for row in range(rows):
+            late[firsts[self.lengths > row] + row] = False
+        return late
 
     def typical_length(self, history: int) -> int:
         """The usable length that the pieces of half the usable rows reach."""

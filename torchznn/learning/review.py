@@ -68,9 +68,11 @@ def notes_on(training: Training, model: NeuralIntegrator, rmse: Tensor, linear: 
 def _glitches(records: Records, output: int, rmse: float) -> list[float]:
     """The times of the lone samples that the model misses, if they make up most of its error."""
     y = records.y[:, output]
-    steps = y.diff().abs()
-    excess = (y[1:-1] - y.unfold(0, 3, 1).median(1).values).abs()
-    lone = (excess > _GLITCH * steps.kthvalue(int(0.95 * len(steps))).values) & (records.places()[2:] >= 2)
+    some = slice(None, None, 1 + len(y) // 50_000)
+    steps = (y[1:][some] - y[:-1][some]).abs()
+    # How far each sample lies outside the range of its two neighbours.
+    excess = y[1:-1].clamp(min=y[:-2].minimum(y[2:])).clamp_(max=y[:-2].maximum(y[2:])).sub_(y[1:-1]).abs_()
+    lone = (excess > _GLITCH * steps.kthvalue(int(0.95 * len(steps))).values) & records.past(2)[2:]
     # A model that follows these samples, as after a pulse of an input, has far less error than they would make.
     share = float(excess[lone].square().sum()) / max(len(y) * rmse**2, 1e-300)
     return records.t[1:-1][lone].tolist() if 0.5 < share < 2 and 50 * lone.sum() < len(y) else []

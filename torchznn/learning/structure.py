@@ -114,7 +114,7 @@ def delays(records: Records, longest: int) -> list[list[int]]:
     if (u[:, -1] == u[0, -1]).all(0).any():
         # A step test that steps early has its answer in the first rows. Before them, the inputs count as held.
         starts = records.starts(lags, 1, 10_000)
-        back = torch.arange(longest, -1, -1, device=starts.device).minimum(records.places()[starts[:, :1]])
+        back = torch.arange(longest, -1, -1, device=starts.device).minimum(records.places(starts[:, :1]))
         batch, u = records.cut(starts, 1, lags, 1, True), records.u[starts[:, :1] - back]
     x = torch.cat([u.flip(1).mT.flatten(1), batch.past.flatten(1), batch.y[:, 0]], 1)
     # A constant column has only the rounding of its mean left, which must not be blown up.
