@@ -129,7 +129,7 @@ def corners(path: Signal) -> list[float]:
     """
     if not isinstance(path, Waypoints | Sampled):
         return []
-    times = torch.as_tensor(path.times if isinstance(path, Waypoints) else path.times, device=path.device)
+    times = torch.as_tensor(path.times, device=path.device)
     inner = torch.arange(len(times), device=path.device)[1:-1]
     with torch.no_grad():
         values, slopes = (part.reshape(len(times), -1) for part in path.jet(times))
