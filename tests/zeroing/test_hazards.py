@@ -236,6 +236,7 @@ def solve(A, B, C=None, kind=tz.GZNN, y0=None, **law):
         (lambda: solve([[1]], lambda t: [[math.sqrt(1.5 - t)]]), "B is a function that fails at t = 1.5"),
         (lambda: solve(tz.Sampled([0, 1], np.ones((2, 1, 1))), [[1]]), "A has samples from t = 0 to 1"),
         (lambda: solve([[1, 0], [0, "sqrt(1.5 - t) + 1"]], [[1], [1]]), r"A is nan in entry \(1, 1\)"),
+        (lambda: tz.ZNN(tz.Inverse([[1]]), [1, 2])(0.0, torch.ones(1, 1)), r"batch dimensions \(2,\)"),
         (lambda: tz.solve(tz.Inverse([[1]]), None, [0, 1]), "such as tz.ZNN"),
         (lambda: tz.solve(lambda t, y: [1, 2, 3], [0, 0], [0, 1]), "must have the shape of y"),
         (lambda: solve([["2t"]], [[1]]), r"A\[0, 0\] has the bad formula '2t'"),

@@ -176,8 +176,8 @@ class Network(System):
         for signal in signals_of(self):
             if math.isfinite(signal.span[1]):
                 signal.require_span(float(time), float(time), _OVERSHOOT)
-        batch = self.batch_shape(state=y.shape[:-2])
-        states = {name: part.expand(*batch, -1, -1) for name, part in states.items()}
+        if (batch := self.batch_shape(state=y.shape[:-2])) != y.shape[:-2]:
+            raise InputError(f"The state must have the batch dimensions {batch}; get it from model.initial_state.")
         flow = NetworkFlow(self, states["Y"])
         return self._public(flow.rates(flow.frames(time)[0], states))
 
