@@ -6,6 +6,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchznn.core.jacobians import as_real
+
 # In float64 the normal equations lose at most four digits below this squared condition number.
 _WELL_CONDITIONED = 1e4
 
@@ -13,12 +15,18 @@ _WELL_CONDITIONED = 1e4
 def frobenius(x: Tensor) -> Tensor:
     """The norm over the last two dimensions."""
     if x.is_complex():
-        return torch.linalg.vector_norm(torch.view_as_real(x.resolve_conj()), dim=(-3, -2, -1))
+        return torch.linalg.vector_norm(as_real(x), dim=(-3, -2, -1))
     return torch.linalg.vector_norm(x, dim=(-2, -1))
 
 
 def identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def irregular(like: Tensor) -> Tensor:
+    """A fixed matrix, shaped like the last two dimensions, in a direction that no problem singles out."""
+    rows, columns = like.shape[-2:]
+    return torch.arange(1, rows * columns + 1, device=like.device).square().sin().view(rows, columns)
 
 
 def sandwich(left: Tensor | None, middle: Tensor, right: Tensor | None) -> Tensor:

@@ -17,7 +17,7 @@ from torchznn.core.stages import Stages
 
 STAGES = 5
 # Up to this many unknowns in a member, Newton's system over all stages is factorised whole.
-_COUPLED_SIZE = 96
+COUPLED_SIZE = 96
 _ITERATIONS = 24
 
 
@@ -115,7 +115,7 @@ class Radau(RKAdaptiveStepsizeODESolver):
                     return None
                 with torch.no_grad():
                     parts = flow.linearize(frames, (y + increments).detach(), stalls > 0)
-                coupled = all(isinstance(part, Tensor) and part.shape[-1] <= _COUPLED_SIZE for part in parts)
+                coupled = all(isinstance(part, Tensor) and part.shape[-1] <= COUPLED_SIZE for part in parts)
                 correct = _coupled(parts, dt, self._matrix.real, y) if coupled else _stage_by_stage(parts, dt, y)
             change = correct(dt * _mix(self._matrix, rates) - increments)
             increments = increments + change

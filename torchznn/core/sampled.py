@@ -12,6 +12,7 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from torchznn.core.errors import InputError
+from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor
 from torchznn.core.signals import Signal
 from torchznn.core.tensors import as_tensor, as_times, count, keep, own_dtype
@@ -23,11 +24,11 @@ class _Interpolate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, factors: Any, transpose: bool) -> Tensor:
         ctx.factors, ctx.transpose = factors, transpose
-        parts = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        parts = as_real(values)
         columns = parts.detach().reshape(len(values), -1).cpu().double().numpy()
         solved = torch.from_numpy(np.ascontiguousarray(factors.solve(columns, "T" if transpose else "N")))
         solved = solved.to(parts).view(parts.shape)
-        return torch.view_as_complex(solved).clone() if values.is_complex() else solved.clone()
+        return from_real(solved, values).clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:

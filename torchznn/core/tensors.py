@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchznn.core.errors import InputError
+from torchznn.core.jacobians import as_real, from_real
 
 
 def own_dtype(value: Any) -> torch.dtype | None:
@@ -150,9 +151,9 @@ class KeepsComplex(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def convert(value: Tensor) -> Tensor:
-            moved = fn(torch.view_as_real(value.resolve_conj()) if value.is_complex() else value)
+            moved = fn(as_real(value))
             moved = moved.real.contiguous() if moved.is_complex() else moved
-            return torch.view_as_complex(moved) if value.is_complex() else moved
+            return from_real(moved, value)
 
         return super()._apply(convert, recurse)
 

@@ -67,20 +67,11 @@ class ErrorCoordinates(Route):
             if not np.isfinite(found[-1].values).all():
                 times = times[: chunk.stop]
                 break
-        self.looked: list[np.ndarray] = []
-        jumps: list[float] = []
-        poles: list[float] = []
-        if self.moving:
-            eps = max(torch.finfo(self.dtype).eps, *(signal.eps for signal in self.moving.values()))
-            jumps, poles = locate_jumps(self._trace, times, np.concatenate(prints), eps)
-        pole = min(poles, default=np.inf)
-        # A jump within rounding error of a pole belongs to it.
-        if jumps := [time for time in jumps if time < pole - 1e-9 * (times[-1] - times[0])]:
-            raise Jumps(jumps)
+        pole = self._first_pole(times, prints)
         known = np.concatenate([part.values for part in found])
         before = max(int(np.searchsorted(times, pole)), 1)
         self.verify(segment, times[:before], Volumes(known[:before], found[0].names))
-        if poles:
+        if pole < np.inf:
             self.record.cut(int(np.searchsorted(self.times, pole)))
             raise SolverError(f"Stopped at t = {pole:.6g}: a coefficient has a pole there.", pole)
         self.stats["evaluations"] += sum(path.evaluations for path in self.paths)
@@ -136,6 +127,19 @@ class ErrorCoordinates(Route):
             growth = max(growth, float(moved.nan_to_num(0, 0).max()))
         return growth
 
+    def _first_pole(self, times: np.ndarray, prints: list[np.ndarray]) -> float:
+        """The time of the coefficients' first pole, or infinity. Undeclared jumps before it raise `Jumps`."""
+        self.looked: list[np.ndarray] = []
+        if not self.moving:
+            return np.inf
+        eps = max(torch.finfo(self.dtype).eps, *(signal.eps for signal in self.moving.values()))
+        jumps, poles = locate_jumps(self._trace, times, np.concatenate(prints), eps)
+        pole = min(poles, default=np.inf)
+        # A jump within rounding error of a pole belongs to it.
+        if jumps := [time for time in jumps if time < pole - 1e-9 * (times[-1] - times[0])]:
+            raise Jumps(jumps)
+        return pole
+
     def _fingerprint(self, values: list[Tensor]) -> np.ndarray:
         return functools.reduce(torch.add, map(fingerprint, values)).double().cpu().numpy()
 
@@ -151,8 +155,7 @@ class ErrorCoordinates(Route):
         start = [stage.error(head, first)[0], *(first[name][0] for name in network.integrals[stage.name])]
 
         def moments(t: Tensor) -> list[Any]:
-            found = network.moments(t, self.dtype)
-            return found if stage.name == "Y" else [moment._replace(noise=None) for moment in found]
+            return [stage.felt(moment) for moment in network.moments(t, self.dtype)]
 
         def settings() -> Settings:
             with torch.no_grad():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
-from torchznn.core.linalg import Factor
+from torchznn.core.linalg import Factor, irregular
 from torchznn.core.signals import Constant, signals_called
 from torchznn.core.tensors import as_tensor, count
 from torchznn.zeroing.coefficients import Coefficients
@@ -55,10 +55,7 @@ class _Implicit(Stage):
             eps = 0.0 if self.problem.error.visible else 1e-11
             factor = Factor(_balanced(jacobian), eps=eps)
             if not factor.full:
-                nudge = (
-                    torch.arange(1, y.shape[-2] * y.shape[-1] + 1, device=y.device).square().sin().view(y.shape[-2:])
-                )
-                nearby = self.problem.error.linearize(c.t[0], y + 1e-2 * (1 + y.abs()) * nudge.to(y))[1]
+                nearby = self.problem.error.linearize(c.t[0], y + 1e-2 * (1 + y.abs()) * irregular(y).to(y))[1]
                 if (Factor(_balanced(nearby), eps=eps).rank > factor.rank).any() or not factor.rank.all():
                     raise InputError(
                         f"The Jacobian of the error function is singular at the start, t = {c.t[0]:.6g}, so the law "

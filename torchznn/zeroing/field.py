@@ -11,14 +11,13 @@ from torch import Tensor
 from torchznn.core.errors import SolverError
 from torchznn.core.flow import Flow, Linearization, Settings, Step
 from torchznn.core.jacobians import as_real
+from torchznn.core.linalg import irregular
+from torchznn.core.radau import COUPLED_SIZE
 from torchznn.zeroing.laws import Drive, layer_width, newton_slopes
 from torchznn.zeroing.stages import States
 
 if TYPE_CHECKING:
     from torchznn.zeroing.network import Network
-
-# Up to this many numbers the exact Jacobian is cheaper than the iterations that an approximate one needs.
-_SMALL = 96
 
 
 class NetworkFlow(Flow):
@@ -32,6 +31,7 @@ class NetworkFlow(Flow):
         self.law, self.stages, self.problem = network.law, network.stages, network.problem
         self.layer = layer_width(settings) if settings else torch.finfo(y.dtype).eps ** 0.5
         self.settled: dict[str, Tensor] = {}
+        self._jacobian: Tensor | None = None
         self._orientation: Tensor | None = None
         self._moving = any(stage.zeroing for stage in self.stages)
         self._latches = self.law.steep and self.law.pure and self._moving
@@ -52,9 +52,9 @@ class NetworkFlow(Flow):
         for stage, own in zip(self.stages, prepared, strict=True):
             names = self.network.integrals[stage.name]
             integrals = [states[name] for name in names]
-            # Noise disturbs the main error alone.
-            now = moment if stage.name == "Y" else moment._replace(noise=None)
-            drive = Drive(self.law, now, integrals, self.layer * self.slack, self.settled.get(stage.name), slopes)
+            drive = Drive(
+                self.law, stage.felt(moment), integrals, self.layer * self.slack, self.settled.get(stage.name), slopes
+            )
             rates[stage.name] = stage.rate(own, states, rates, drive)
             rates.update(zip(names, [drive.error, *integrals], strict=False))
         self._jacobian = drive.jacobian
@@ -99,7 +99,7 @@ class NetworkFlow(Flow):
     def _responses(self, t: float, y: Tensor, nudge: Tensor | float) -> list[tuple[Tensor, bool, Tensor]]:
         """For each stage its error, whether that fixes its state, and how far a `nudge` to the state moves it."""
         c = self.problem.coefficients(y.new_full((1,), t, dtype=torch.float64), self.dtype, self.batch_dims, self.ranks)
-        signs = torch.arange(1, y.shape[-2] * y.shape[-1] + 1, device=y.device).square().sin().sign().view(y.shape[-2:])
+        signs = irregular(y).sign()
         states, nearby = self.network.unpack(y[None]), self.network.unpack((y + signs.to(y) * nudge)[None])
         responses = []
         for stage in self.stages:
@@ -132,8 +132,9 @@ class NetworkFlow(Flow):
 
     def _structured(self, y: Tensor) -> bool:
         size = math.prod(as_real(y).shape[self.batch_dims :])
+        # While the stiff method can use an exact Jacobian whole, that is cheaper than iterating with the modes.
         exact = self.law.linear and self.law.order == 0 and len(self.stages) == 1
-        return self.network.has_modes and (size > _SMALL if exact else not Flow.can_linearize(self, y))
+        return self.network.has_modes and (size > COUPLED_SIZE if exact else not Flow.can_linearize(self, y))
 
     def can_linearize(self, y: Tensor) -> bool:
         return self._structured(y) or super().can_linearize(y)

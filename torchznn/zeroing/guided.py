@@ -1,7 +1,7 @@
 """The route for errors that are not affine: a rough integration picks the branch, and Newton's method sharpens it.
 
-Newton's method alone would change branch unseen. Here it only moves each state, by no more than the rough
-tolerance, to where the error is exactly what the law says. Whenever that fails, the network is integrated in full.
+Newton's method alone would change branch unseen. Here it moves each state to where the error is exactly what the law
+says, and only a little way if there are several branches. Whenever that fails, the network is integrated in full.
 """
 
 import math

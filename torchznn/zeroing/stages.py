@@ -9,7 +9,7 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import sandwich
 from torchznn.zeroing.coefficients import Coefficients
-from torchznn.zeroing.laws import Drive
+from torchznn.zeroing.laws import Drive, Moment
 
 if TYPE_CHECKING:
     from torchznn.zeroing.problem import Problem
@@ -80,6 +80,10 @@ class Stage:
     def __init__(self, shape: tuple[int, ...], error_shape: tuple[int, ...] | None = None) -> None:
         self.shape = shape
         self.error_shape = shape if error_shape is None else error_shape
+
+    def felt(self, moment: Moment) -> Moment:
+        """The moment as this stage feels it: noise disturbs the main error alone."""
+        return moment if self.name == "Y" else moment._replace(noise=None)
 
     def start(self, c: Coefficients) -> Tensor | None:
         """The default start, unless the problem gives it."""
