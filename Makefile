@@ -8,6 +8,7 @@ run: .venv/.has-all
 
 test: .venv/.has-dev
 	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto --second-device tests
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

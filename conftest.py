@@ -28,9 +28,53 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_addoption(parser):
+    parser.addoption(
+        "--second-device",
+        action="store_true",
+        help="run only the tests for accelerators, on a simulated one; it cannot be removed from a process again",
+    )
+
+
+def _needs_accelerator(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "accelerator" in getattr(item, "fixturenames", ()) or parameters.get("device") == "accelerator"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--second-device"):
+        items[:] = filter(_needs_accelerator, list(items))
+
+
+@pytest.fixture
+def accelerator(request):
+    """The name of a device other than the CPU: "cuda", or the simulated one under --second-device."""
+    if not request.config.getoption("--second-device"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        return "cuda"
+    if not torch.__version__.startswith("2.13."):
+        pytest.skip("the simulated device rests on private parts of torch 2.13")
+    from tests import second_device
+
+    second_device.install()
+    return second_device.NAME
+
+
+@pytest.fixture
+def device_counts(accelerator):
+    """`with device_counts() as counts:` counts the launches, waits and uploads on the simulated device."""
+    if accelerator == "cuda":
+        pytest.skip("only the simulated device counts its work")
+    from tests.second_device import second_device
+
+    return second_device
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def device(request):
+    """The CPU, and then the accelerator."""
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("accelerator")
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,9 @@ from torch import Tensor
 import torchznn as tz
 from benchmarks.common import report, setup, timed
 from torchznn.control.predictive import Plan
-from torchznn.experiments.control_orbit import optimal_transfer
-from torchznn.learning.integrator import RangeWarning
-from torchznn.learning.plants import OrbitTransfer
+from torchznn.experiments.papers.orbit_transfer import optimal_transfer
+from torchznn.learning.models.plants import OrbitTransfer
+from torchznn.learning.models.training_range import RangeWarning
 
 #: CasADi's tolerance on optimality.
 TOLERANCE = 1e-3

@@ -12,7 +12,7 @@ hydra:
     subdir: ${job_folder:${hydra.job.num},${hydra.overrides.task}}  # 3_dznn_gain-100: TensorBoard's name for the job
   callbacks:
     sweep:
-      _target_: torchznn.experiments.sweeps.Sweep
+      _target_: torchznn.experiments.sweeps.callback.Sweep
   hydra_logging:
     formatters:
       simple:

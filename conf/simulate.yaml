@@ -7,7 +7,7 @@ defaults:
   - noise: null
   - experiment: null
 
-task: zeroing.solve  # a function in torchznn.experiments
+task: zeroing.solve  # a function in torchznn.experiments.tasks
 objective: residual  # the metric that a sweeper gets
 
 hydra:

@@ -6,7 +6,7 @@ defaults:
   - trainer: default
   - experiment: null
 
-task: learning.train  # a function in torchznn.experiments
+task: learning.train  # a function in torchznn.experiments.tasks
 objective: rmse  # the metric that a sweeper gets: on validation data where given, else on the training data
 resume: null  # the last.ckpt of a run with the same settings
 

@@ -3,7 +3,7 @@
 import lazy_loader
 
 # Registers the stiff method with torchdiffeq.
-import torchznn.core.radau  # noqa: F401
+import torchznn.core.ode.radau  # noqa: F401
 
 __version__ = "0.1.0"
 

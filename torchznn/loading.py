@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 import torchznn
-from torchznn.core.files import PathLike, existing_file, read_arrays, reading
-from torchznn.core.results import HEADER, restore
+from torchznn.core.io.files import PathLike, existing_file, read_arrays, reading
+from torchznn.core.results.base import HEADER, restore
 
 
 def load(path: PathLike, network: nn.Module | None = None) -> Any:

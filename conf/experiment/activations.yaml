@@ -4,7 +4,7 @@ defaults:
   - override /model: znn
   - override /problem: inverse
 
-task: zeroing_studies.compare_activations
+task: papers.zeroing.compare_activations
 objective: linear_settling_time
 
 activations: [linear, power, bipolar_sigmoid, hyperbolic_sine, power_sigmoid,

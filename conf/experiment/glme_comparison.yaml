@@ -5,7 +5,7 @@ defaults:
   - override /model: null
   - override /problem: null
 
-task: zeroing_studies.compare_networks
+task: papers.zeroing.compare_networks
 objective: worst_distance
 
 gain: 10.0

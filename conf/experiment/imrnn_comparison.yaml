@@ -5,7 +5,7 @@ defaults:
   - override /model: null
   - override /problem: null
 
-task: zeroing_studies.compare_inverse_networks
+task: papers.zeroing.compare_inverse_networks
 objective: imrnn_2_3_rate
 
 A: [[1.2, 0.3], [-0.2, 0.9], [0.4, 0.1]]

@@ -4,7 +4,7 @@ defaults:
   - override /data: pendulum
   - override /model: null
 
-task: learning_examples.integrators
+task: papers.etuni.integrators
 objective: etuni/rmse
 hidden: 20
 other_dt: 0.05

@@ -4,7 +4,7 @@ defaults:
   - override /model: znn
   - override /problem: inverse
 
-task: zeroing_studies.reject_noise
+task: papers.zeroing.reject_noise
 objective: ramp_double_integral
 
 integral_gain: 40.0

@@ -3,7 +3,7 @@
 defaults:
   - override /data: orbit
 
-task: control_orbit.transfer
+task: papers.orbit_transfer.transfer
 objective: final_error  # from the nominal start, at the longest horizon
 checkpoint: null  # a trained model to fly on, in place of training one
 horizons: [1, 10, 15, 20]

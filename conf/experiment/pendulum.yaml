@@ -3,7 +3,7 @@
 defaults:
   - override /data: pendulum
 
-task: learning_examples.pendulum
+task: papers.etuni.pendulum
 objective: worst_test_mse
 steps: [10.0, 1.0, 0.1, 0.01]
 fit:

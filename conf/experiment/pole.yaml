@@ -3,7 +3,7 @@
 defaults:
   - override /data: null
 
-task: learning_examples.pole
+task: papers.etuni.pole
 objective: relative_error
 dt: 0.02
 samples: 400

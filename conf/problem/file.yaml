@@ -2,5 +2,5 @@
 defaults:
   - /zeroing@_global_
 
-_target_: torchznn.experiments.problem_files.read_problem
+_target_: torchznn.MatrixEquation.read
 path: ???

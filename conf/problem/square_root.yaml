@@ -2,7 +2,7 @@
 defaults:
   - /zeroing@_global_
 
-_target_: torchznn.experiments.zeroing.square_root
+_target_: torchznn.experiments.tasks.zeroing.square_root
 S:
   - [5 + sin(t), cos(t), 0]
   - [cos(t), 4 + cos(2*t), 1]

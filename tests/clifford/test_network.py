@@ -9,7 +9,8 @@ from pytest import approx
 from torch.testing import assert_close
 
 import torchznn as tz
-from torchznn.clifford import Kernel, history
+from torchznn.clifford import Kernel
+from torchznn.clifford.delays import history
 
 REAL = tz.Clifford(0, 0)
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
@@ -264,11 +265,15 @@ def test_no_tensor_is_made_without_a_device(example, starts, kernel):
         assert tz.design_gains(pair.network, 0.05).certify().check()
 
 
-@pytest.mark.cuda
-def test_cuda_agrees_with_the_cpu(example, starts):
+def test_an_accelerator_agrees_with_the_cpu(example, starts, accelerator):
     pair = example(scale="hybrid")
     expected = tz.solve(pair, starts, [0, 2.0]).y
-    assert_close(tz.solve(pair.cuda(), [x.cuda() for x in starts], [0, 2.0]).y.cpu(), expected, rtol=0, atol=1e-6)
+    assert_close(
+        tz.solve(pair.to(accelerator), [x.to(accelerator) for x in starts], [0, 2.0]).y.cpu(),
+        expected,
+        rtol=0,
+        atol=1e-6,
+    )
     assert pair.certify().check()
 
 

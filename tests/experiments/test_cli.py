@@ -12,10 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 import torchznn as tz
-from torchznn.experiments import catalog, processes
-from torchznn.experiments import run as runs
-from torchznn.experiments.arguments import quoted
-from torchznn.experiments.run import Run
+from torchznn.experiments.runtime import catalog, processes, run_folder
+from torchznn.experiments.runtime.overrides import quoted
+from torchznn.experiments.runtime.run_folder import Run
 
 CPU = torch.device("cpu")
 
@@ -131,7 +130,7 @@ def test_each_experiment_belongs_to_one_command():
 def test_progress_without_a_terminal(tmp_path, monkeypatch, capsys):
     with Run(tmp_path, CPU).progress("Solving") as advance:
         advance(0.1)
-        monkeypatch.setattr(runs, "LOG_PERIOD", 0)
+        monkeypatch.setattr(run_folder, "LOG_PERIOD", 0)
         advance(0.4)
     assert capsys.readouterr().err == "Solving: 40%\n"
 
@@ -142,7 +141,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_end(tmp_path):
     assert pickle.loads(pickle.dumps(run)).folder == tmp_path
     run.close()
     points = EventAccumulator(str(tmp_path)).Reload().Scalars("error/residual")
-    assert len(points) <= runs.MAX_CURVE_POINTS + 1 and (points[-1].step, points[-1].value) == (2499, 4999)
+    assert len(points) <= run_folder.MAX_CURVE_POINTS + 1 and (points[-1].step, points[-1].value) == (2499, 4999)
 
 
 def test_trainer_options_follow_the_device_and_the_sweep(tmp_path):

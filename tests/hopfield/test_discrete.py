@@ -232,7 +232,6 @@ def test_bad_input(call, message):
         call()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_no_stray_device(device):
     x = torch.tensor(states(3), device=device)
     with torch.device("meta"):

@@ -83,8 +83,8 @@ def test_bad_files(tmp_path):
         with pytest.raises(tz.InputError, match=message):
             tz.load(path)
     for content, message in [
-        ({storage.KEY: {**storage.pack(model), "version": 2}}, "format version 2.*Upgrade"),
-        ({storage.KEY: {**storage.pack(model), "kind": "os.system"}}, "cannot be read"),
+        ({storage.KEY: {**model.pack(), "version": 2}}, "format version 2.*Upgrade"),
+        ({storage.KEY: {**model.pack(), "kind": "os.system"}}, "cannot be read"),
         ({storage.KEY: Payload()}, "cannot be read"),
         (model.state_dict(), "holds no torchznn model"),
     ]:

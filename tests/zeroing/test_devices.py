@@ -38,11 +38,10 @@ def test_no_stray_devices(case):
     assert torch.equal(sol.y, expected.y)
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("case", CASES)
-def test_cuda_matches_the_cpu(case):
+def test_an_accelerator_matches_the_cpu(case, accelerator):
     model, method = CASES[case]()
     expected = tz.solve(model, None, grid(0.2, 3), method=method)
-    sol = tz.solve(model.to("cuda"), None, grid(0.2, 3), method=method)
-    assert sol.y.is_cuda
+    sol = tz.solve(model.to(accelerator), None, grid(0.2, 3), method=method)
+    assert sol.y.device.type == accelerator
     assert gap(sol.y.cpu(), expected.y) < 1e-6

@@ -1,11 +1,11 @@
 """Clifford-valued Hopfield networks with delays on time scales, and their synchronisation."""
 
 from torchznn.clifford.algebra import Clifford
-from torchznn.clifford.certificate import SynchronizationCertificate
+from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.design import design_gains
-from torchznn.clifford.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.network import CliffordHopfield
-from torchznn.clifford.rates import halanay_rate
+from torchznn.clifford.stability.certificate import SynchronizationCertificate
+from torchznn.clifford.stability.halanay import halanay_rate
 from torchznn.clifford.synchronization import Synchronization
 from torchznn.clifford.timescale import TimeScale
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford.quadrature import like
 from torchznn.core.errors import InputError
-from torchznn.core.formulas import FUNCTIONS, Formula
+from torchznn.core.quadrature import like
+from torchznn.core.signals.formula import FUNCTIONS, Formula
 
 Activation = Callable[[Tensor], Tensor]
 

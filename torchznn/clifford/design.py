@@ -6,12 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from torchznn.clifford import algebraic, inequality
-from torchznn.clifford.certificate import SynchronizationCertificate
-from torchznn.clifford.error_system import ErrorSystem, error_system
-from torchznn.clifford.inequality import Multipliers
 from torchznn.clifford.network import CliffordHopfield
-from torchznn.clifford.procedures import (
+from torchznn.clifford.stability import lmi, m_matrix
+from torchznn.clifford.stability.certificate import SynchronizationCertificate
+from torchznn.clifford.stability.certify import (
     by_comparison,
     fastest,
     from_multipliers,
@@ -19,7 +17,9 @@ from torchznn.clifford.procedures import (
     search_alphas,
     shortfall,
 )
-from torchznn.clifford.search import SMOOTHING, Search
+from torchznn.clifford.stability.error_system import ErrorSystem, error_system
+from torchznn.clifford.stability.lmi import Multipliers
+from torchznn.clifford.stability.lmi_search import SMOOTHING, Search
 from torchznn.clifford.synchronization import Synchronization
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.tensors import positive
@@ -67,7 +67,7 @@ def design_gains(network: CliffordHopfield, rate: float) -> Synchronization:
 
 def _prove(system: ErrorSystem, witness: np.ndarray | Multipliers) -> SynchronizationCertificate | None:
     if isinstance(witness, Multipliers):
-        return from_multipliers(system, inequality.tighten(system, witness))
+        return from_multipliers(system, lmi.tighten(system, witness))
     return from_weights(system, witness)
 
 
@@ -77,7 +77,7 @@ def _with(system: ErrorSystem, k1: np.ndarray) -> ErrorSystem:
 
 def _algebraic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Gains that just outweigh each row, along the power iteration from equal weights to the Perron vector."""
-    push, own = algebraic.Comparison(system).push(rate), system.k1.numpy()
+    push, own = m_matrix.Comparison(system).push(rate), system.k1.numpy()
     gap, v = system.lags.max_graininess, np.ones(system.size)
     for iteration in range(65):
         pushed = push @ v
@@ -90,7 +90,7 @@ def _algebraic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, n
 
 def _quadratic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, Multipliers]]:
     """The gains that the search reaches, moved towards safe ones until its multipliers hold."""
-    if system.size > inequality.MAX_STATES or not np.isfinite(system.lags.factors(2 * rate)).all():
+    if system.size > lmi.MAX_STATES or not np.isfinite(system.lags.factors(2 * rate)).all():
         return
     search = Search(system, design=True)
     for smoothing in SMOOTHING:
@@ -98,7 +98,7 @@ def _quadratic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, M
     safe = _strongest(system) if system.lags.max_graininess else k1 + 2 * search.unit
 
     def spare(gains: np.ndarray) -> float:
-        tight = inequality.tighten(_with(system, gains), found)
+        tight = lmi.tighten(_with(system, gains), found)
         return -np.inf if tight is None else -shortfall(system, tight, 2 * rate)
 
     if spare(safe) <= 0 and system.lags.max_graininess:
@@ -126,7 +126,7 @@ def _obstacle(system: ErrorSystem) -> str:
     strongest = _with(system, _strongest(system))
     best = fastest(
         by_comparison(strongest),
-        from_multipliers(strongest, search_alphas(strongest)[0]) if system.size <= inequality.MAX_STATES else None,
+        from_multipliers(strongest, search_alphas(strongest)[0]) if system.size <= lmi.MAX_STATES else None,
     )
     reach = f"is certified only at the rate {best.rate:.4g}" if best else "is not certified at any rate"
     advice = "Ask for a lower rate, or use" if best else "Use"

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from torchznn.clifford.activation import as_activation, check_activation
 from torchznn.clifford.algebra import Clifford
-from torchznn.clifford.delays import Delay
-from torchznn.clifford.equations import Equations
-from torchznn.clifford.history import Start
-from torchznn.clifford.kernels import ExponentialKernel, Kernel
-from torchznn.clifford.simulation import Simulation
+from torchznn.clifford.delays.equations import Equations
+from torchznn.clifford.delays.history import Start
+from torchznn.clifford.delays.integrator import Simulation
+from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
+from torchznn.clifford.delays.point_delay import Delay
 from torchznn.clifford.timescale import TimeScale
 from torchznn.core.errors import InputError, SolverError
-from torchznn.core.flow import Settings
-from torchznn.core.signals import Signal
-from torchznn.core.solution import Solution
-from torchznn.core.solve import System
-from torchznn.core.sources import as_signal
+from torchznn.core.ode.flow import Settings
+from torchznn.core.ode.solve import System
+from torchznn.core.results.solution import Solution
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, broadcast_batches, keep, own_dtype, placement, positive
 
 MAX_STATES = 8192

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford import inequality
-from torchznn.clifford.certificate import SynchronizationCertificate
-from torchznn.clifford.error_system import ErrorSystem, error_system
 from torchznn.clifford.network import CliffordHopfield, per_neuron
-from torchznn.clifford.procedures import (
+from torchznn.clifford.stability import lmi
+from torchznn.clifford.stability.certificate import SynchronizationCertificate
+from torchznn.clifford.stability.certify import (
     at_alphas,
     by_comparison,
     by_search,
@@ -19,12 +18,13 @@ from torchznn.clifford.procedures import (
     from_weights,
     unknown,
 )
+from torchznn.clifford.stability.error_system import ErrorSystem, error_system
 from torchznn.core.errors import InputError
-from torchznn.core.flow import Settings
-from torchznn.core.results import to_numpy
-from torchznn.core.signals import Signal
-from torchznn.core.solution import Solution
-from torchznn.core.solve import System
+from torchznn.core.ode.flow import Settings
+from torchznn.core.ode.solve import System
+from torchznn.core.results.base import to_numpy
+from torchznn.core.results.solution import Solution
+from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import choice, keep, own_dtype, positive
 
 
@@ -105,8 +105,8 @@ class Synchronization(System):
         if alphas is not None and method == "algebraic":
             raise InputError("alphas belong to the matrix inequality; leave out method='algebraic'.")
         states = self.network.neurons * self.network.algebra.dim
-        large = f"The matrix inequality takes at most {inequality.MAX_STATES} real states, and this has {states:,}."
-        if states > inequality.MAX_STATES and (method == "lmi" or alphas is not None):
+        large = f"The matrix inequality takes at most {lmi.MAX_STATES} real states, and this has {states:,}."
+        if states > lmi.MAX_STATES and (method == "lmi" or alphas is not None):
             raise InputError(f"{large} Use method='algebraic'.")
         system = error_system(self.network, self.gains)
         best, reasons = None if alphas is not None else self._designed(system, method), []
@@ -115,7 +115,7 @@ class Synchronization(System):
             best = fastest(best, result)
             reasons += [] if result else [result.reason]
         if method != "algebraic" and not (best and (best.rate or 0.0) >= wanted):
-            if states > inequality.MAX_STATES:
+            if states > lmi.MAX_STATES:
                 reasons.append(large)
             else:
                 result = by_search(system) if alphas is None else at_alphas(system, alphas)
@@ -135,7 +135,7 @@ class Synchronization(System):
             return None
         if self.design.test == "algebraic":
             return from_weights(system, to_numpy(self.design.witness["v"]))
-        return from_multipliers(system, inequality.tighten(system, self.design.multipliers()))
+        return from_multipliers(system, lmi.tighten(system, self.design.multipliers()))
 
     def extra_repr(self) -> str:
         shown = (np.array2string(to_numpy(gain), precision=4, threshold=8, separator=", ") for gain in self.gains)

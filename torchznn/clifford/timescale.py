@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford import quadrature
+from torchznn.core import quadrature
 from torchznn.core.errors import InputError
-from torchznn.core.results import to_numpy
-from torchznn.core.signals import Signal
-from torchznn.core.sources import as_signal
+from torchznn.core.results.base import to_numpy
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, as_times, cast, placement, positive
 
 MAX_POINTS = 10_000_000

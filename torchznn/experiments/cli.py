@@ -24,35 +24,26 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchznn.core.errors import InputError, SolverError, TorchZNNError
-from torchznn.core.results import Result
+from torchznn.core.results.base import Result
 from torchznn.core.tensors import count
-from torchznn.experiments import arguments, catalog, sweeps
-from torchznn.experiments.catalog import CONFIGS
-from torchznn.experiments.processes import is_primary, join
-from torchznn.experiments.report import show
-from torchznn.experiments.run import Metrics, Run, choose_device
-
-
-def build(node: DictConfig, **arguments: Any) -> Any:
-    """The object that a config node describes, from plain lists and dicts, raising our own errors unwrapped."""
-    try:
-        return hydra.utils.instantiate(node, **arguments, _convert_="all")
-    except InstantiationException as error:
-        cause = error.__cause__
-        if isinstance(cause, TorchZNNError):
-            raise cause from None
-        reason = f"{node.get('_target_')} cannot be built from these settings: {cause}" if cause else str(error)
-        raise InputError(" ".join(reason.split()).rstrip(".") + ".") from error
+from torchznn.experiments.runtime import catalog, overrides
+from torchznn.experiments.runtime.catalog import CONFIGS
+from torchznn.experiments.runtime.processes import is_primary, join
+from torchznn.experiments.runtime.run_folder import Metrics, Run, choose_device
+from torchznn.experiments.runtime.terminal import show
+from torchznn.experiments.sweeps.callback import launcher, summarised
+from torchznn.experiments.sweeps.outcome import Outcome
 
 
 def _task(name: str) -> Callable[[DictConfig, Run], Metrics]:
-    """A function of one of the modules here, or else of the user's own."""
+    """A function of a module in tasks/, one in papers/ under that prefix, or else one of the user's own."""
     module, _, function = name.rpartition(".")
-    here = Path(__file__).with_name(module.partition(".")[0] or "_")
-    if here.is_dir() or here.with_suffix(".py").is_file():
+    if module.startswith("papers."):
         module = f"torchznn.experiments.{module}"
+    elif (Path(__file__).with_name("tasks") / f"{module}.py").is_file():
+        module = f"torchznn.experiments.tasks.{module}"
     if not module or not importlib.util.find_spec(module) or not hasattr(importlib.import_module(module), function):
-        raise InputError(f"task={name} must be module.function, in torchznn.experiments or on Python's path.")
+        raise InputError(f"task={name} must be module.function, in torchznn.experiments.tasks or on Python's path.")
     return getattr(importlib.import_module(module), function)
 
 
@@ -78,7 +69,7 @@ def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
     folder = run.folder
     config.seed = count(config.seed, "seed", least=0)
     torch.manual_seed(config.seed)
-    leaves = arguments.flatten(OmegaConf.to_container(config, resolve=True))
+    leaves = overrides.flatten(OmegaConf.to_container(config, resolve=True))
     # Whole matrices would crowd the other settings out of TensorBoard's table.
     settings = {key: value for key, value in leaves if "._" not in key and (len(str(value)) <= 40 or key in typed)}
     if run.primary:
@@ -103,7 +94,7 @@ def _describe(error: Exception, command: str, folder: Path | None = None) -> str
     if isinstance(error, TorchZNNError):
         return str(error)
     if isinstance(error, HydraException | OmegaConfBaseException):
-        return arguments.explain(error, command, sys.argv[1:])
+        return overrides.explain(error, command, sys.argv[1:])
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     where = f"The traceback is in {folder / 'error.txt'}." if folder else "HYDRA_FULL_ERROR=1 shows the traceback."
@@ -123,11 +114,11 @@ def _job(config: DictConfig) -> Any:
     typed = dict.fromkeys(text.lstrip("+").partition("=")[0] for text in setup.overrides.task)
     typed |= {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
     join(config.get("trainer") or {})
-    outcome = sweeps.Outcome.begin(setup, str(config.objective or "")) if sweep else None
+    outcome = Outcome.begin(setup, str(config.objective or "")) if sweep else None
     hints: list[str] = []
     try:
-        hints = arguments.wrong_types(command, setup.overrides.task, config)
-        alone = not sweep or sweeps.launcher(setup) == "basic"
+        hints = overrides.wrong_types(command, setup.overrides.task, config)
+        alone = not sweep or launcher(setup) == "basic"
         run = Run(folder, choose_device(config.device), sweep=sweep, alone=alone)
         with warnings.catch_warnings():
             warnings.showwarning = _warn
@@ -162,10 +153,10 @@ def _main(command: str) -> None:
         argparse.ArgumentParser._check_help = lambda self, action: None
     OmegaConf.register_new_resolver("overview", catalog.overview, replace=True)
     try:
-        sys.argv[1:] = [arguments.quoted(text, bool({"-m", "--multirun"} & set(sys.argv))) for text in sys.argv[1:]]
-        arguments.check_choices(command, sys.argv[1:])
+        sys.argv[1:] = [overrides.quoted(text, bool({"-m", "--multirun"} & set(sys.argv))) for text in sys.argv[1:]]
+        overrides.check_choices(command, sys.argv[1:])
         # With this set, Hydra raises its errors instead of printing them.
-        with env_override({"HYDRA_FULL_ERROR": "1"}), sweeps.summarised():
+        with env_override({"HYDRA_FULL_ERROR": "1"}), summarised():
             hydra.main(str(CONFIGS), command, version_base="1.3")(_job)()
     except (KeyboardInterrupt, SystemExit) as stop:
         # Lightning turns an interrupt into an exit.

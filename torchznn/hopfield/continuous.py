@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
-from torchznn.core.signals import Constant, Signal
-from torchznn.core.solution import Solution
-from torchznn.core.solve import System
+from torchznn.core.ode.solve import System
+from torchznn.core.results.solution import Solution
+from torchznn.core.signals.base import Constant, Signal
 from torchznn.core.tensors import as_tensor, broadcast_batches, keep, placement
-from torchznn.hopfield.network import square_signal, vector_signal
+from torchznn.hopfield.discrete import square_signal, vector_signal
 
 
 class ContinuousHopfield(System):

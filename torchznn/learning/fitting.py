@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchznn.core.errors import InputError, SolverError
-from torchznn.learning.calibration import require_information, require_late_changes
-from torchznn.learning.discrete import ETUNI, OneShot
-from torchznn.learning.integrator import NeuralIntegrator
-from torchznn.learning.options import Options
-from torchznn.learning.prediction import Report, free_run_rmse
-from torchznn.learning.records import Records
-from torchznn.learning.review import needless, notes_on
-from torchznn.learning.scoring import LOST
-from torchznn.learning.structure import suggest
-from torchznn.learning.training import Training
+from torchznn.learning.data.windows import Windows
+from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.one_step import ETUNI, OneShot
+from torchznn.learning.models.prediction import free_run_rmse
+from torchznn.learning.models.report import Report
+from torchznn.learning.training.diagnostics import needless, notes_on
+from torchznn.learning.training.initialization import require_information, require_late_changes
+from torchznn.learning.training.options import Options
+from torchznn.learning.training.schedule import Training
+from torchznn.learning.training.scoring import LOST
+from torchznn.learning.training.structure_search import suggest
 
 if TYPE_CHECKING:
     import lightning
@@ -82,7 +83,7 @@ def fit(
     """
     training = prepare(data, model, validation, **settings)
     if trainer is not None:
-        from torchznn.learning.module import IntegratorModule
+        from torchznn.learning.training.lightning_module import IntegratorModule
 
         IntegratorModule(training).run(trainer, resume)
     elif resume is not None:
@@ -115,8 +116,8 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
     >>> training.model.history, training.finished
     (2, False)
     """
-    records = Records.of(data)
-    held_out = None if validation is None else Records.of(validation, "validation data")
+    records = Windows.of(data)
+    held_out = None if validation is None else Windows.of(validation, "validation data")
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     options = {name: value for name, value in options.items() if value is not None or name == "rows"}
     if isinstance(model, NeuralIntegrator):
@@ -155,13 +156,13 @@ def prepare(data: Any, model: Any = ETUNI, validation: Any = None, **settings: A
     return training
 
 
-def _started(model: NeuralIntegrator, records: Records, held_out: Records | None, options: dict[str, Any]) -> Training:
+def _started(model: NeuralIntegrator, records: Windows, held_out: Windows | None, options: dict[str, Any]) -> Training:
     training = Training(model, records, held_out, Options(**options))
     require_late_changes(records, model)
     return training
 
 
-def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]) -> NeuralIntegrator:
+def _sized(kind: type[NeuralIntegrator], records: Windows, given: dict[str, Any]) -> NeuralIntegrator:
     dt = given.pop("dt", records.dt)
     if dt is None:
         raise InputError("A pair (y, u) has no time step; give dt=, or a model that is already built.")
@@ -175,7 +176,7 @@ def _sized(kind: type[NeuralIntegrator], records: Records, given: dict[str, Any]
     return kind(*sizes, **structure).to(records.y.device, records.y.dtype)
 
 
-def _quick(sizes: tuple[int, int, float], records: Records, settings: dict[str, Any], hidden: int) -> Training:
+def _quick(sizes: tuple[int, int, float], records: Windows, settings: dict[str, Any], hidden: int) -> Training:
     """A short fit with the lags of `settings`; without neurons, the linear baseline."""
     model = ETUNI(*sizes, hidden, **{name: settings[name] for name in _LINEAR_SETTINGS if name in settings})
     training = Training(model, records, None, Options(rows=4000, regularize=hidden > 0, tolerance=0.02, epochs=20))

@@ -1,4 +1,4 @@
-"""Model files: plain data with a format version, rebuilt from a table of our own classes."""
+"""Reading model files and checkpoints: plain data, rebuilt from a table of our own classes."""
 
 import zipfile
 from typing import Any
@@ -7,20 +7,11 @@ import torch
 from torch import nn
 
 from torchznn.core.errors import InputError
-from torchznn.core.files import PathLike, atomic, existing_file, reading, require_size
-from torchznn.learning import continuous, discrete  # noqa: F401  Defining a class is what registers it.
-from torchznn.learning.integrator import NeuralIntegrator
-from torchznn.learning.prediction import Report
-
-FORMAT_VERSION = 1
-#: The entry of a file, or of a Lightning checkpoint, that holds the model.
-KEY = "torchznn_model"
-
-
-def pack(model: NeuralIntegrator) -> dict[str, Any]:
-    report = model.report and {**vars(model.report), "baseline": model.report.baseline and pack(model.report.baseline)}
-    state = {name: value.detach().cpu() for name, value in model.state_dict().items()}
-    return {"version": FORMAT_VERSION, "kind": model.kind, "settings": model.settings, "state": state, "report": report}
+from torchznn.core.io.files import PathLike, existing_file, reading, require_size
+from torchznn.learning.models import multistage, one_step  # noqa: F401  Defining a class is what registers it.
+from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.file_format import FORMAT_VERSION, KEY
+from torchznn.learning.models.report import Report
 
 
 def unpack(stored: dict[str, Any], network: nn.Module | None = None) -> NeuralIntegrator:
@@ -41,11 +32,6 @@ def unpack(stored: dict[str, Any], network: nn.Module | None = None) -> NeuralIn
     if report := stored["report"]:
         model.report = Report(**{**report, "baseline": report["baseline"] and unpack(report["baseline"])})
     return model.requires_grad_(False)
-
-
-def save_model(model: NeuralIntegrator, path: PathLike) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as stream:
-        torch.save({KEY: pack(model)}, stream)
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:

@@ -1,5 +1,5 @@
 """Zeroing and gradient networks for time-varying problems."""
 
-from torchznn.zeroing import activations
+from torchznn.zeroing.laws import activations
 
 __all__ = ["activations"]

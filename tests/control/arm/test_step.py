@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import torchznn as tz
-from torchznn.control.arm import Circle, Network, Waypoints, poses
+from torchznn.control.arm import Circle, Network, Waypoints
+from torchznn.control.arm.geometry import poses
 
 ARM, Q0 = tz.Arm(), torch.tensor([0.3, 0.8, 0.9], dtype=torch.float64)
 

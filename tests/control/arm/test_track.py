@@ -202,7 +202,6 @@ def test_a_motion_is_saved_whole():
     assert "rad" in repr(motion)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("network", [None, "znn"])
 def test_dtype_and_device_follow_the_arm(device, network):
     arm, t = tz.Arm().with_limits(max_velocity=5).to(device, torch.float32), T[:3]

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 import torchznn as tz
-from torchznn.core.plotting import panels
+from torchznn.core.results.plotting import panels
 from torchznn.core.tensors import positive
 
 

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchznn.control.arm import poses
-from torchznn.control.arm.arrays import Array, library, lightest, on_host, to_tensor
-from torchznn.control.arm.chain import Chain, Joint
+from torchznn.control.arm.geometry import poses
+from torchznn.control.arm.geometry.backend import Array, library, lightest, on_host, to_tensor
+from torchznn.control.arm.geometry.joints import Chain, Joint
+from torchznn.control.arm.geometry.urdf import read_joints
 from torchznn.control.arm.motion import Motion
-from torchznn.control.arm.networks import Network
-from torchznn.control.arm.steering import Steerings, Tuning
-from torchznn.control.arm.tracking import Tracking
-from torchznn.control.arm.urdf import read_joints
+from torchznn.control.arm.servo.estimator import Network
+from torchznn.control.arm.servo.system import Tracking
+from torchznn.control.arm.servo.velocity_law import Steerings, Tuning
 from torchznn.core.errors import InputError, SolverError
-from torchznn.core.files import PathLike
-from torchznn.core.integrate import STIFF_METHOD
-from torchznn.core.solve import solve
-from torchznn.core.sources import as_signal
+from torchznn.core.io.files import PathLike
+from torchznn.core.ode.adaptive import STIFF_METHOD
+from torchznn.core.ode.solve import solve
+from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, as_times, broadcast_batches, choice, positive
 
 FEEDBACK = 10.0

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from torchznn.core.plotting import MAX_LINES, draw_norm, panels, plain
-from torchznn.core.results import Result, table, to_numpy
+from torchznn.core.results.base import Result, table, to_numpy
+from torchznn.core.results.plotting import MAX_LINES, draw_norm, panels, plain
 
 if TYPE_CHECKING:
     import pandas as pd

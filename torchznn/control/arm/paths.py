@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchznn.control.arm import poses
+from torchznn.control.arm.geometry import poses
+from torchznn.control.arm.reading import read_waypoints
 from torchznn.core.errors import InputError
-from torchznn.core.sampled import Sampled
-from torchznn.core.signals import Signal
+from torchznn.core.io.files import PathLike
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.sampled import Sampled
 from torchznn.core.tensors import as_tensor, as_times, choice, keep, own_dtype, positive
 
 # An integrator strides over a knot that bends the path by less than this, in metres or radians.
@@ -103,6 +105,11 @@ class Waypoints(Signal):
         shift = _limit(slopes[..., :3, None], chords[..., :3, None])[..., 0]
         keep(self, "points", values)
         keep(self, "slopes", torch.cat([shift, _limit(slopes[..., 3:], chords[..., 3:])], -1))
+
+    @classmethod
+    def read(cls, path: PathLike, duration: float = 10.0) -> "Waypoints":
+        """The path through the rows of a table. Without a column of times they are spread evenly over `duration`."""
+        return cls(*read_waypoints(path, duration))
 
     def values(self, t: Tensor) -> Tensor:
         return self.jet(t)[0]

@@ -7,10 +7,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torchznn.control.predictive.dynamics import to_array
+from torchznn.control.predictive.optimizer.shooting import to_array
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import as_tensor
-from torchznn.learning.stepper import Stepper, as_rows
+from torchznn.learning.models.stepper import Stepper, as_rows
 
 
 def require_inputs(model: Any, name: str) -> None:

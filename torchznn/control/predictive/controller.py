@@ -9,19 +9,19 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from torchznn.control.predictive.arguments import members, numbers, require_inputs, rows, sample
-from torchznn.control.predictive.chain import sensitivities
-from torchznn.control.predictive.dynamics import Dynamics, dynamics_of
-from torchznn.control.predictive.objective import Objective
 from torchznn.control.predictive.observer import Observer
-from torchznn.control.predictive.optimizer import Optimizer, Status
-from torchznn.control.predictive.rest import Placement, acts_at_once, idle_input
+from torchznn.control.predictive.optimizer.cost import Objective
+from torchznn.control.predictive.optimizer.horizon import Horizon
+from torchznn.control.predictive.optimizer.iteration import Optimizer, Status
+from torchznn.control.predictive.optimizer.sensitivities import sensitivities
+from torchznn.control.predictive.optimizer.shooting import Dynamics, dynamics_of
 from torchznn.control.predictive.results import Plan
-from torchznn.control.predictive.stages import Stages
-from torchznn.control.predictive.watch import RangeWatch
+from torchznn.control.predictive.steady_state import Placement, acts_at_once, idle_input
+from torchznn.control.predictive.training_range import RangeWatch
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import broadcast_batches, count, positive
-from torchznn.learning.integrator import NeuralIntegrator
-from torchznn.learning.stepper import Stepper
+from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.stepper import Stepper
 
 MAX_HORIZON = 100_000
 _VERDICTS = [status.name.lower().replace("_", " ") for status in Status]
@@ -237,7 +237,7 @@ class PredictiveController(nn.Module):
         target = np.zeros((size, horizon, d.stage + d.nu))
         target[..., d.nu : d.stage] = wanted
         last = session.optimizer
-        layout = last.stages if last and last.stages.horizon == horizon else Stages(d, self.objective, horizon)
+        layout = last.stages if last and last.stages.horizon == horizon else Horizon(d, self.objective, horizon)
         arguments = observer.members, target.reshape(size, -1), observer.offset, self.tolerance, self.curvature
         warm = session.plan is not None and guess is None
         session.optimizer = optimizer = Optimizer(layout, *arguments)

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torchznn.control.predictive.arguments import members, require_inputs, rows, sample
 from torchznn.control.predictive.controller import PredictiveController
-from torchznn.control.predictive.dynamics import to_array
+from torchznn.control.predictive.optimizer.shooting import to_array
 from torchznn.control.predictive.results import ControlRun, Plan
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.tensors import broadcast_batches
-from torchznn.learning.stepper import Stepper
+from torchznn.learning.models.stepper import Stepper
 
 
 class Loop:

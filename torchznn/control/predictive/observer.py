@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import ndarray
 
-from torchznn.control.predictive.dynamics import Dynamics
-from torchznn.control.predictive.rest import output_units
+from torchznn.control.predictive.optimizer.shooting import Dynamics
+from torchznn.control.predictive.steady_state import output_units
 
 
 class Observer:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchznn.core.plotting import MAX_LINES, draw_entries, panels
-from torchznn.core.results import Result, table
+from torchznn.core.results.base import Result, table
+from torchznn.core.results.plotting import MAX_LINES, draw_entries, panels
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,0 +1,128 @@
+"""The search for the alphas, and for small gains.
+
+The alphas multiply P, so the inequality is not convex in them. For given P, R and delayed alphas, though, the
+largest α1 is an eigenvalue. This climbs α1 − Σ α, made smooth, in all of them at once.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.clifford.stability.error_system import ErrorSystem
+from torchznn.clifford.stability.lmi import Multipliers
+
+#: How far the largest eigenvalue is smoothed at each stage, relative to the size of the terms.
+SMOOTHING = (0.02, 0.005, 0.0015)
+_ITERATIONS = 40
+# The price of log cond P, which widens the envelope, and of a margin that is missing when gains are designed.
+_CONDITION_PRICE = 1e-3
+_SHORTFALL_PRICE = 4.0
+
+
+class Search:
+    """Holds the point reached, so that each stage starts from the last.
+
+    With `design`, the point also has a gain of 0 or more for each neuron, which adds to the system's k1.
+    """
+
+    def __init__(self, system: ErrorSystem, design: bool = False) -> None:
+        self.system, self.design = system, design
+        self._sloped = [None if weight is None else torch.from_numpy(weight) for weight in system.sloped()]
+        self._norms = np.array([0.0 if w is None else np.linalg.norm(w.numpy(), 2) for w in self._sloped])
+        n = system.size
+        self._sizes = [n * n, n, 3 * n, 3, n // system.dim]
+        self._point = np.zeros(sum(self._sizes))
+        self._point[-self._sizes[-1] :] = np.nan
+
+    def climb(self, decay: float, smoothing: float) -> tuple[Multipliers, np.ndarray]:
+        """Improve the margin for V to fall at the rate `decay`. Returns the multipliers and the designed gains."""
+        from scipy.optimize import Bounds, minimize
+
+        self._set_units(decay)
+        designed = self._point[-self._sizes[-1] :]
+        gap = self.system.lags.max_graininess * self.unit
+        designed[np.isnan(designed)] = self.design / max(1.0, gap)
+
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            with torch.inference_mode(False), torch.enable_grad():
+                x = torch.from_numpy(point).requires_grad_()
+                try:
+                    loss = self._evaluate(x, smoothing)[0]
+                except torch.linalg.LinAlgError:
+                    return 1e12, np.zeros_like(point)
+                return loss.item(), torch.autograd.grad(loss, x)[0].nan_to_num(0, 0, 0).numpy()
+
+        low = np.full(len(self._point), -math.inf)
+        low[-len(designed) :] = 0
+        options = {"maxiter": _ITERATIONS, "maxfun": 2 * _ITERATIONS, "ftol": smoothing / 2000, "maxcor": 20}
+        bounds = Bounds(low, math.inf) if self.design else None
+        self._point = minimize(objective, self._point, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
+        _, P, R, alphas = (part.numpy() for part in self._evaluate(torch.from_numpy(self._point), smoothing))
+        # The factors were taken into the weights; this takes them out again.
+        shares = self.unit / np.where(self._factors > 0, self._factors, 1.0)
+        R = R * np.r_[self.unit, shares[1:]][:, None] / self.system.lipschitz.numpy() ** 2
+        found = Multipliers(P, R, alphas * np.r_[self.unit, shares])
+        return found, self.unit * self._point[-len(designed) :]
+
+    @torch.inference_mode(False)
+    def _set_units(self, decay: float) -> None:
+        """Weigh each delayed term by how far back it looks, and choose the unit of time that makes their sum 1."""
+        system = self.system
+        self._factors = system.lags.factors(decay)
+        roots = np.sqrt(self._factors)
+        weights, gains = self._norms * np.r_[1.0, roots[1:]], system.gains.abs().amax(1).numpy() * roots
+        slope = system.lags.slope(decay)
+        self.unit = float(weights.sum() + gains.sum() + slope / 2) or 1.0
+        self._slope = slope / self.unit
+        self._weight_sizes, self._gain_sizes = weights / self.unit, gains / self.unit
+        self._gains = system.gains * torch.from_numpy(roots / self.unit)[:, None]
+        scales = np.r_[1.0, roots[1:]] / self.unit
+        self._weights = [None if w is None else w * float(s) for w, s in zip(self._sloped, scales, strict=True)]
+
+    def _evaluate(self, x: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The loss, P, the diagonals of LRL, and the alphas, all in the present units."""
+        system, n = self.system, self.system.size
+        mixing, scales, sectors, slacks, designed = x.split(self._sizes)
+        identity = torch.eye(n, dtype=x.dtype, device=x.device)
+        gap = system.lags.max_graininess * self.unit
+
+        def largest(matrix: Tensor) -> Tensor:
+            return smoothing * (torch.linalg.eigvalsh(matrix) / smoothing).logsumexp(0)
+
+        # z = U z̃, and P is the identity for z̃. The multipliers follow the scale of their coordinates.
+        scales = scales.clamp(-12, 12)
+        U = scales.exp()[:, None] * (identity + mixing.view(n, n))
+        T = torch.linalg.inv(U)
+        R = (sectors.view(3, n).clamp(-25, 25) - 2 * scales).exp() * x.new_tensor(self._weight_sizes)[:, None]
+        slacks = slacks.clamp(-25, 25).exp() * x.new_tensor(self._gain_sizes)
+        pushed, present, alphas = 0 * identity, 0 * identity, []
+        for j, (weight, gain) in enumerate(zip(self._weights, self._gains, strict=True)):
+            alpha, sector = slacks[j], None
+            if weight is not None:
+                moved, sector = T @ weight, U.T * R[j] @ U
+                pushed = torch.addmm(pushed, moved / R[j], moved.T)
+                if j:
+                    alpha = alpha + largest(sector)
+                else:
+                    present, sector = sector, None
+            if self._gain_sizes[j]:
+                moved = T * gain @ U
+                spread = moved.T / alpha if sector is None else torch.linalg.solve(alpha * identity - sector, moved.T)
+                pushed = torch.addmm(pushed, moved, spread)
+            alphas.append(alpha)
+        K = T * (system.k1 / self.unit + self.design * designed.repeat_interleave(system.dim)) @ U
+        # Across gaps the inequality needs gap·pushed < 1. Stretching all multipliers keeps every point inside.
+        stretch = (1 + (gap * largest(pushed)) ** 6) ** (1 / 6) if gap else x.new_ones(())
+        pushed, delayed = pushed / stretch, torch.stack(alphas) * stretch
+        lack = present * stretch + pushed - K - K.T
+        if gap:
+            lack = lack + gap * (pushed - K).T @ torch.linalg.solve(identity - gap * pushed, pushed - K)
+        alpha1 = -largest(lack)
+        loss = delayed.sum() + self._slope - alpha1
+        if self.design:
+            shortfall = smoothing * torch.nn.functional.softplus(loss / smoothing)
+            loss = (designed.square().mean() + 1e-8).sqrt() + _SHORTFALL_PRICE * shortfall
+        loss = loss + _CONDITION_PRICE * (U.square().sum() * T.square().sum() / n**2).log()
+        return loss.nan_to_num(1e12, 1e12), T.T @ T, R * stretch, torch.cat([alpha1[None], delayed])

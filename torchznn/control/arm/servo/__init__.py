@@ -1,0 +1,1 @@
+"""From the error at the end of an arm to its joint velocities."""

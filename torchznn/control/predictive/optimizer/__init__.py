@@ -1,0 +1,1 @@
+"""Finding the plan of least cost over one horizon."""

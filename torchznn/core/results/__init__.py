@@ -1,0 +1,1 @@
+"""What computations return, and how it is printed, drawn and stored."""

@@ -1,0 +1,1 @@
+"""Values that depend on time: constants, formulas, users' functions and samples."""

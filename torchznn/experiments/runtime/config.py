@@ -1,0 +1,21 @@
+"""From config nodes to objects."""
+
+from typing import Any
+
+import hydra
+from hydra.errors import InstantiationException
+from omegaconf import DictConfig
+
+from torchznn.core.errors import InputError, TorchZNNError
+
+
+def build(node: DictConfig, **arguments: Any) -> Any:
+    """The object that a config node describes, from plain lists and dicts, raising our own errors unwrapped."""
+    try:
+        return hydra.utils.instantiate(node, **arguments, _convert_="all")
+    except InstantiationException as error:
+        cause = error.__cause__
+        if isinstance(cause, TorchZNNError):
+            raise cause from None
+        reason = f"{node.get('_target_')} cannot be built from these settings: {cause}" if cause else str(error)
+        raise InputError(" ".join(reason.split()).rstrip(".") + ".") from error

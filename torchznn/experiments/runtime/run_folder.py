@@ -1,0 +1,179 @@
+"""The folder of one run, and everything that a task writes into it."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.core.io.files import atomic
+from torchznn.core.results.base import Result
+from torchznn.experiments.runtime.processes import is_distributed, is_primary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch.utils.tensorboard import SummaryWriter
+
+Metrics = dict[str, float | int | str | bool]
+
+MAX_CURVE_POINTS = 1000
+# Seconds between two lines of progress where there is no terminal to draw a bar on.
+LOG_PERIOD = 30.0
+
+
+def choose_device(name: Any) -> torch.device:
+    """The device for the `device` setting."""
+    found = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "auto":
+        return torch.device("cuda" if found else "cpu")
+    known = ["cpu", *["cuda"] * bool(found), *(f"cuda:{index}" for index in range(found))]
+    if name not in known:
+        why = "" if found or "cuda" not in str(name) else "PyTorch finds no CUDA device here. "
+        raise InputError(f"device={name} is not available. {why}Choose from auto, {', '.join(known)}.")
+    return torch.device(name)
+
+
+class Run:
+    """What a task `(config, run) -> Metrics` gets: the `folder`, the `device`, and ways to record its work.
+
+    Under DDP every process has one, and only the first process's records anything.
+    """
+
+    def __init__(self, folder: Path, device: torch.device, *, sweep: bool = False, alone: bool = True) -> None:
+        self.folder, self.device, self.sweep, self.alone = folder, device, sweep, alone
+        self.errors: dict[str, tuple[str, list[int], list[float]]] = {}
+        self._writer: SummaryWriter | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_writer": None}
+
+    @property
+    def primary(self) -> bool:
+        return is_primary()
+
+    @property
+    def interactive(self) -> bool:
+        """Whether this process has a terminal to itself."""
+        return self.alone and self.primary and sys.stderr.isatty()
+
+    @property
+    def writer(self) -> "SummaryWriter":
+        from torch.utils.tensorboard import SummaryWriter
+
+        if self._writer is None:
+            self._writer = SummaryWriter(str(self.folder), max_queue=MAX_CURVE_POINTS, flush_secs=5)
+        return self._writer
+
+    def trainer_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments for Lightning's Trainer: `options`, on this run's device and safe in a sweep."""
+        options = {"accelerator": self.device.type, "devices": 1, **options}
+        if options["accelerator"] == "auto":
+            options["accelerator"] = self.device.type
+        single = not is_distributed(options)
+        if single and self.device.index is not None:
+            options["devices"] = [self.device.index]
+        # "ddp" starts the command line again in each process, and would so repeat the whole sweep.
+        if (
+            self.sweep
+            and not single
+            and "RANK" not in os.environ
+            and options.get("strategy", "auto") in ("auto", "ddp")
+        ):
+            options["strategy"] = "ddp_spawn"
+        return options
+
+    def save(self, name: str, result: Result) -> None:
+        """Write `name`.npz."""
+        if self.primary:
+            result.save(self.folder / f"{name}.npz")
+
+    def figure(self, name: str, figure: "Figure") -> None:
+        """Write `name`.png and show it in TensorBoard as figures/`name`."""
+        from matplotlib import pyplot
+
+        if self.primary:
+            path = self.folder / f"{name}.png"
+            with atomic(path) as scratch:
+                figure.savefig(scratch, format="png", dpi=110, pil_kwargs={"compress_level": 3})
+            # TensorBoard takes the PNG as it is, where add_figure would draw and encode it again.
+            image = Summary.Image(encoded_image_string=path.read_bytes())
+            self._add(Summary(value=[Summary.Value(tag=f"figures/{name}", image=image)]))
+        pyplot.close(figure)
+
+    def _add(self, summary: Summary, step: int = 0) -> None:
+        self.writer._get_file_writer().add_summary(summary, step)
+
+    def curve(self, tag: str, values: Tensor) -> None:
+        """Log `values` (T, *batch) against the row number; a batch logs its largest member."""
+        if not self.primary or not values.numel():
+            return
+        steps = sorted({*range(0, len(values), math.ceil(len(values) / MAX_CURVE_POINTS)), len(values) - 1})
+        series = values.detach()[steps].reshape(len(steps), -1).amax(1).double().tolist()
+        is_error = tag.startswith("error/")
+        if is_error:
+            self.errors[tag] = tag, steps, series
+        for step, value in zip(steps, series, strict=True):
+            points = {tag: value}
+            if is_error and value > 0:
+                # Errors fall by many decades, and TensorBoard's axes start linear.
+                points[tag.replace("error", "error_log10", 1)] = math.log10(value)
+            self._add(Summary(value=[Summary.Value(tag=name, simple_value=x) for name, x in points.items()]), step)
+
+    @contextlib.contextmanager
+    def progress(self, description: str) -> Iterator[Callable[[float], None]]:
+        """A bar on a terminal, and else a line now and then; call what it yields with the share that is done."""
+        if self.interactive:
+            from rich.console import Console
+            from rich.markup import escape
+            from rich.progress import Progress
+
+            with Progress(console=Console(stderr=True), transient=True) as bar:
+                task = bar.add_task(escape(description), total=1.0)
+                yield lambda share: bar.update(task, completed=share)
+            return
+        last = time.monotonic()
+
+        def log(share: float) -> None:
+            nonlocal last
+            if time.monotonic() - last >= LOG_PERIOD and self.primary:
+                last = time.monotonic()
+                print(f"{self.folder.name}: " * self.sweep + f"{description}: {share:.0%}", file=sys.stderr, flush=True)
+
+        yield log
+
+    def finish(self, settings: Mapping[str, Any], metrics: Metrics, objective: str | None = None) -> None:
+        """Write metrics.json, and the settings with the final metrics for TensorBoard's HParams tab."""
+        from torch.utils.tensorboard.summary import hparams
+
+        if not self.primary:
+            return
+        # JSON has neither NaN nor infinity.
+        valid = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
+        with atomic(self.folder / "metrics.json") as scratch:
+            scratch.write_text(json.dumps(valid, indent=2) + "\n", encoding="utf-8")
+        shown = {
+            name: x if isinstance(x, int | float) else f"{x!s:.80}" for name, x in settings.items() if x is not None
+        }
+        # Given a list of columns, TensorBoard would apply one run's to all; without, it joins those of every run.
+        _columns, start, end = hparams(shown, {})
+        self._add(start)
+        for name, value in metrics.items():
+            if not isinstance(value, str):
+                self.writer.add_scalar(f"final/{name}", float(value), 0)
+                if name == objective:
+                    # The HParams tab opens on the first few tags, and capitals sort first.
+                    self.writer.add_scalar(f"Objective/{name}", float(value), 0)
+        self._add(end)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()

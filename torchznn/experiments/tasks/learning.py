@@ -1,0 +1,247 @@
+"""train.py's tasks: learn a plant from a file or from drawn steps, and run a trained model over a new file."""
+
+import functools
+import itertools
+import time
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
+
+from torchznn.core.errors import InputError, SolverError
+from torchznn.core.io.files import atomic
+from torchznn.core.tensors import as_tensor, count, positive
+from torchznn.experiments.runtime.config import build
+from torchznn.experiments.runtime.run_folder import Metrics, Run
+from torchznn.learning.data.recording import Recording
+from torchznn.learning.fitting import conclude, prepare
+from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.multistage import Instantaneous
+from torchznn.learning.models.prediction import Prediction, free_run_rmse
+from torchznn.learning.storage import load_model
+
+if TYPE_CHECKING:
+    from torchznn.learning.models.plants import Plant
+
+_PAPER_NEURONS = 20
+
+
+def plain(node: DictConfig) -> dict[str, Any]:
+    content: Any = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    return content
+
+
+def _given(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (settings or {}).items() if value is not None}
+
+
+def train_model(
+    config: DictConfig,
+    run: Run,
+    model: Any,
+    data: Any,
+    validation: Any = None,
+    name: str | None = None,
+    **settings: Any,
+) -> NeuralIntegrator:
+    """`tz.fit` under `config.trainer`, with `config.fit`. It writes model.pt and last.ckpt, under `name` if given."""
+    resume = config.get("resume")
+    if name is not None:
+        if resume is not None:
+            raise InputError("resume continues one fit, and this experiment makes several; run it again without.")
+        run = Run(run.folder / name, run.device, sweep=run.sweep, alone=run.alone)
+    options = {**plain(config.fit), **settings}
+    training = prepare(data, model, validation, seed=config.seed, **options)
+    # Lightning takes seconds to import, which bad input should not have to wait for.
+    from torchznn.experiments.runtime.trainer import run_training
+
+    run_training(training, run, plain(config.trainer), resume)
+    fitted = conclude(training)
+    if run.primary:
+        fitted.save(run.folder / "model.pt")
+    return fitted
+
+
+def train(config: DictConfig, run: Run) -> Metrics:
+    """Fit `config.model` to `config.data`, and measure its free run beside a linear model's."""
+    if config.get("data") is None or config.get("model") is None:
+        raise InputError("Training needs a data set and a model, as data=file model=etuni.")
+    kind = build(config.model)
+    if not (
+        isinstance(kind, functools.partial) and isinstance(kind.func, type) and issubclass(kind.func, NeuralIntegrator)
+    ):
+        raise InputError("train.py takes model=etuni, narmax, rknn, abnn or pcnn.")
+    return _on_plant(config, run, kind) if "plant" in config.data else _on_files(config, run, kind)
+
+
+def _paths(data: Mapping[str, Any]) -> list[str]:
+    return list(map(str, data["path"] if isinstance(data["path"], list) else [data["path"]]))
+
+
+def _read(data: Mapping[str, Any], run: Run) -> list[Recording]:
+    columns = {key: data.get(key) for key in ("inputs", "outputs", "time", "dt", "rows")}
+    return [Recording.read(path, **columns).to(run.device) for path in _paths(data)]
+
+
+def _span(rows: Any) -> range:
+    """The rows of a setting that reading has accepted, in a file of any length."""
+    ends = rows.split(":") if isinstance(rows, str) else rows or [None, None]
+    return range(2**62)[slice(*(None if str(end).strip() in ("", "None") else int(end) for end in ends))]
+
+
+def _held_out(data: Mapping[str, Any], name: str, training: list[Recording], run: Run) -> list[Recording]:
+    dt = data["dt"] if data["time"] is None else training[0].dt
+    own = {**data, "rows": None, "dt": dt, **_given(data[name])}
+    recordings = _read(own, run)
+    used, held = _span(data["rows"]), _span(own["rows"])
+    for path, other in itertools.product(_paths(data), _paths(own)):
+        same = Path(path).expanduser().samefile(Path(other).expanduser())
+        overlap = max(used.start, held.start) < min(used.stop, held.stop)
+        if same and overlap and training[0].output_names == recordings[0].output_names:
+            raise InputError(
+                f"data.{name} has rows within the training data. Keep them apart with data.rows and data.{name}.rows."
+            )
+    return recordings
+
+
+def _errors(prefix: str, names: list[str], rmse: Tensor, linear: Tensor) -> Metrics:
+    suffixes = [""] if len(names) == 1 else [f"/{name}" for name in names]
+    return {
+        f"{prefix}_{kind}{suffix}": float(errors[i])
+        for i, suffix in enumerate(suffixes)
+        for kind, errors in (("rmse", rmse), ("linear_rmse", linear))
+    }
+
+
+def _show(run: Run, name: str, prediction: Prediction) -> None:
+    run.save(name, prediction)
+    run.figure(name, prediction.plot())
+    for note in prediction.notes:
+        warnings.warn(f"{name}: {note}", stacklevel=2)
+
+
+def _summary(model: NeuralIntegrator, seconds: float) -> Metrics:
+    report = model.report
+    assert report is not None
+    for note in report.notes:
+        warnings.warn(note, stacklevel=2)
+    metrics: Metrics = {"rmse": float(report.rmse.get("validation", report.rmse["training"]).square().mean().sqrt())}
+    for name, errors in report.rmse.items():
+        metrics |= _errors(name, report.output_names, errors, report.linear_rmse[name])
+    return {**metrics, "seconds": seconds}
+
+
+def _scored(model: NeuralIntegrator, run: Run, name: str, recordings: list[Recording], start: int | None) -> Metrics:
+    baseline = model.report and model.report.baseline
+    prediction = model.predict(recordings, start)
+    _show(run, name, prediction)
+    if not baseline:
+        return {f"{name}_rmse": float(prediction.rmse.square().mean().sqrt())}
+    linear = free_run_rmse(baseline, recordings, start or model.history)
+    return _errors(name, prediction.output_names, prediction.rmse, linear)
+
+
+def _on_files(config: DictConfig, run: Run, kind: Any) -> Metrics:
+    data = plain(config.data)
+    recordings = _read(data, run)
+    names = [name for name in data if (name == "validation" or name.startswith("test")) and _given(data[name])]
+    sets = {name: _held_out(data, name, recordings, run) for name in names}
+    start, begun = None if data["start"] is None else count(data["start"], "data.start"), time.perf_counter()
+    model = train_model(config, run, kind, recordings, sets.get("validation"))
+    metrics = _summary(model, time.perf_counter() - begun)
+    for name, records in {"training": recordings, **sets}.items():
+        if name.startswith("test"):
+            metrics |= _scored(model, run, name, records, start and max(start, model.history))
+        else:
+            _show(run, name, model.predict(records))
+    return metrics
+
+
+def paper_form(kind: Any, plant: "Plant") -> NeuralIntegrator:
+    """The model for a plant whose whole state is measured: one lag, unless its settings say otherwise."""
+    given = {"hidden": _PAPER_NEURONS, "angles": plant.angles, **_given(getattr(kind, "keywords", None))}
+    return getattr(kind, "func", kind)(plant.outputs, plant.inputs, plant.dt, **given)
+
+
+def drawn(plant: "Plant", samples: int, steps: int, seed: int, run: Run) -> tuple[Tensor, ...]:
+    return tuple(x.to(run.device) for x in plant.sample(samples, steps, seed))
+
+
+def mean_derivative_mse(model: NeuralIntegrator, plant: "Plant", seed: int, run: Run) -> float:
+    """The paper's measure, on 1,000 fresh steps: the mean square of the error of (y[k+1] − y[k])/dt."""
+    y, u = drawn(plant, 1000, model.history, seed + 1, run)
+    return float((model.predict((y, u)).rmse / model.dt).square().mean())
+
+
+def example_run(plant: "Plant", start: Any, duration: float, run: Run) -> Recording:
+    """The plant from one start, while the inputs cross their box."""
+    steps, y0 = (
+        max(round(positive(duration, "duration") / plant.dt), 1),
+        as_tensor(list(start), "example").to(run.device),
+    )
+    if not plant.inputs:
+        return Recording(plant.simulate(y0, steps=steps), dt=plant.dt)
+    low, high = y0.new_tensor(plant.box)[:, plant.outputs :]
+    u = low + (high - low) * torch.linspace(0.05, 0.95, steps + 1, device=y0.device, dtype=y0.dtype)[:, None]
+    return Recording(plant.simulate(y0, u), u, plant.dt)
+
+
+def _on_plant(config: DictConfig, run: Run, kind: Any) -> Metrics:
+    data, plant = config.data, build(config.data.plant)
+    model = paper_form(kind, plant)
+    records = drawn(plant, data.samples, data.steps or model.history + model.ahead - 1, config.seed, run)
+    exact = config.fit.approach == "direct" and isinstance(model, Instantaneous) and model.has_field
+    begun = time.perf_counter()
+    model = train_model(config, run, model, records, field=plant.field if exact else None)
+    metrics = _summary(model, time.perf_counter() - begun)
+    metrics["test_mse"] = mean_derivative_mse(model, plant, config.seed, run)
+    example = example_run(plant, data.example, max(data.duration, (model.history + 1) * plant.dt), run)
+    try:
+        _show(run, "free_run", model.predict(example))
+    except SolverError as error:
+        warnings.warn(f"free_run: {error}", stacklevel=2)
+    return metrics
+
+
+def predict(config: DictConfig, run: Run) -> Metrics:
+    """Run the model in `config.checkpoint` over `config.data`, into prediction.csv."""
+    model, data = load_model(config.checkpoint).to(run.device), plain(config.data)
+    if model.report is not None:
+        data = {
+            **data,
+            "inputs": model.report.input_names or None,
+            "outputs": model.report.output_names,
+            **_given(data),
+        }
+    if config.y0 is None:
+        recordings = _read(data, run)
+        metrics = _scored(model, run, "prediction", recordings, data["start"])
+        table = model.predict(recordings, data["start"]).to_pandas()
+    else:
+        result = _from_rest(model, data, plain(config)["y0"], run)
+        run.figure("prediction", result.plot())
+        metrics, table = {}, result.to_pandas()
+    with atomic(run.folder / "prediction.csv") as scratch:
+        table.to_csv(scratch)
+    return {**metrics, "rows": len(table)}
+
+
+def _from_rest(model: NeuralIntegrator, data: dict[str, Any], y0: Any, run: Run) -> Recording:
+    files = _read({**data, "inputs": None, "outputs": data["inputs"]}, run) if model.inputs else []
+    if len(files) != 1 or len(files[0].pieces()) > 1:
+        raise InputError("y0 needs a model with inputs, and one file of them without gaps.")
+    (source,), rest = files, as_tensor(y0, "y0").to(run.device).reshape(1, -1)
+    if rest.shape[1] != model.outputs:
+        raise InputError(f"y0 must have a value for each of the {model.outputs} outputs; got {y0}.")
+    u = torch.cat([source.y[:1].expand(model.history - 1, -1), source.y])
+    padded = Recording(rest.expand(len(u), -1), u, source.dt)
+    y = model.predict(padded)
+    for note in y.notes:
+        warnings.warn(note, stacklevel=2)
+    names = None if model.report is None else model.report.output_names
+    outputs = torch.cat([rest, y.y[model.history :]])
+    return Recording(outputs, source.y, source.dt, t=source.t, input_names=source.output_names, output_names=names)

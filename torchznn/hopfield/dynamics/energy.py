@@ -1,0 +1,42 @@
+"""The energy −½xᵀWx + θᵀx of states, and along a run."""
+
+import torch
+from torch import Tensor
+
+from torchznn.core.signals.base import Signal
+from torchznn.hopfield.dynamics.simulator import Stretch
+
+
+def energy(weights: Tensor, thresholds: Tensor, x: Tensor) -> Tensor:
+    return ((thresholds - x @ weights.T / 2) * x).sum(-1)
+
+
+def energy_along(weights: Signal, thresholds: Signal, t0: int, start: Tensor, stretches: list[Stretch]) -> Tensor:
+    """The energy (steps + 1, B) of a run from the states (n, B), each with the weights of its own time."""
+
+    def at(t: int) -> tuple[Tensor, Tensor]:
+        times = torch.full((1,), t, dtype=torch.float64, device=start.device)
+        for signal in (weights, thresholds):
+            signal.require_span(t, t)
+        return weights.values(times)[0].double(), thresholds.values(times)[0].double().expand(len(start))
+
+    before, t = start.double(), t0
+    W, theta = at(t0)
+    rows = [energy(W, theta, before.T)[None]]
+    for stretch in stretches:
+        after = stretch.state.double()
+        if not (weights.constant and thresholds.constant):
+            for state in stretch.unfold(before):
+                t += 1
+                rows.append(energy(*at(t), state.double())[None])
+        elif stretch.neurons is None:
+            rows.append(energy(W, theta, after.T)[None])
+        else:
+            # Each flip's share, from two products for the whole stretch.
+            neurons = stretch.neurons.to(start.device)
+            coupling, flips = (W[neurons] + W.T[neurons]) / 2, (after - before)[neurons]
+            among = coupling[:, neurons]
+            fields = coupling @ before + among.tril() @ flips - among.diagonal()[:, None] * flips / 2
+            rows.append(rows[-1][-1] + (flips * (theta[neurons, None] - fields)).cumsum(0))
+        before = after
+    return torch.cat(rows)

@@ -1,0 +1,1 @@
+"""Proving that a discrete Hopfield network converges, or that it does not."""

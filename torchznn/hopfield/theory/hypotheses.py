@@ -1,0 +1,227 @@
+"""The definitions and theorems of the paper on time-varying weights, checked as it states them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.core.results.base import Result
+from torchznn.core.results.certificate import Certificate
+from torchznn.core.results.plotting import panels
+from torchznn.hopfield.theory.matrix_classes import CLASSES, symmetric
+from torchznn.hopfield.weights.asymptotics import range_of
+from torchznn.hopfield.weights.exact import ExactWeights, Rounded
+from torchznn.hopfield.weights.schedules import Schedule, merge
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+SAMPLES = 16
+
+Check = Callable[[Tensor], Certificate]
+_VERDICTS = ("refuted", "unknown", "certified")
+_HOLDS = Certificate("certified", "It holds at every time.")
+_NUMBERS = {"column dominant": 1, "row dominant": 1, "NND": 3, "weakly NND": 5, "strongly NND": 7}
+
+
+@dataclass(repr=False, eq=False)
+class Hypotheses(Result, kind="hopfield.hypotheses"):
+    """Which of the paper's definitions and theorem hypotheses hold from t0 on. They do not imply convergence.
+
+    Each entry is "certified" for all those times, "refuted" at the time in its witness, or "unknown".
+    Index the report by a name, as "2.8 strongly NND, increasing", or by a number alone, as "2.8" or "3.1(2)".
+
+    Attributes:
+        definitions: definitions 2.1 to 2.8, by name.
+        theorems: the hypotheses of theorems 3.1 to 3.3, by name.
+
+    >>> report = tz.DiscreteHopfield([[-1.0]]).hypotheses()
+    >>> report["2.5"].verdict, report["3.2(1)"].verdict
+    ('refuted', 'certified')
+    """
+
+    definitions: dict[str, Certificate]
+    theorems: dict[str, Certificate]
+
+    def __getitem__(self, name: str) -> Certificate:
+        entries = self.definitions | self.theorems
+        found = [entry for key, entry in entries.items() if name in (key, key.split()[0])]
+        if not found:
+            raise InputError(f"The report has no entry {name!r:.60}; it has {'; '.join(entries)}.")
+        return _either(found)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<34}{entry.verdict}" for name, entry in (self.definitions | self.theorems).items())
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """One row for each entry, with its verdict and its reason."""
+        import pandas as pd
+
+        entries = self.definitions | self.theorems
+        return pd.concat([entry.to_pandas() for entry in entries.values()]).set_axis(list(entries))
+
+    def plot(self) -> "Figure":
+        """The verdicts as a chart."""
+        figure, (axes,) = panels(figsize=(5.5, 4.2))
+        entries = self.definitions | self.theorems
+        places = [_VERDICTS.index(entry.verdict) for entry in entries.values()]
+        axes.scatter(places, list(entries), c=[("C3", "C7", "C2")[place] for place in places])
+        axes.set_xticks(range(3), ["fails", "unknown", "holds"])
+        axes.set(xlim=(-0.5, 2.5), title="The paper's hypotheses")
+        axes.invert_yaxis()
+        return figure
+
+
+def _both(entries: Iterable[Certificate]) -> Certificate:
+    return min(entries, key=lambda entry: _VERDICTS.index(entry.verdict))
+
+
+def _either(entries: Iterable[Certificate]) -> Certificate:
+    return max(entries, key=lambda entry: _VERDICTS.index(entry.verdict))
+
+
+class _Matrices:
+    """A matrix function from t0 on: samples up to a horizon, and its terms from there."""
+
+    def __init__(self, weights: Schedule, t0: int) -> None:
+        self.weights, self.t0 = weights, t0
+        known = max(weights.known_from or 0, t0)
+        self.horizon = known if math.isinf(weights.until(known)) else known + SAMPLES
+        self.horizon = int(min(self.horizon, weights.signal.span[1] - 1))
+
+    def _times(self) -> Iterable[int]:
+        t = self.t0
+        while t <= self.horizon:
+            yield t
+            t = int(min(self.weights.until(t), self.horizon + 1))
+
+    def samples(self, increments: bool) -> Iterable[tuple[str, int, Rounded]]:
+        for t in self._times():
+            if not increments:
+                yield "W", t, self.weights.at(t)
+            elif (change := self.weights.until(t)) <= self.horizon + 1:
+                before = self.weights.at(t).times(-1)
+                yield "ΔW", int(change) - 1, before.plus(self.weights.at(int(change))).cleaned()
+
+    def terms(self, increments: bool) -> list[Rounded] | None:
+        """Matrices of which every later value is a combination with factors of at least zero."""
+        if self.weights.known_from is None:
+            return None
+        if math.isinf(self.weights.until(self.horizon)):
+            return []
+        # Powers of t − horizon + 1 leave more room than powers of t: (t − 3)² has only positive coefficients in them.
+        found, shift = [], self.horizon - 1
+        for parity in range(2):
+            terms = self.weights.terms(1, parity, shift)
+            if increments:
+                later = self.weights.terms(1, parity, shift + 1)
+                terms = merge([*later.items(), *((term, value.times(-1)) for term, value in terms.items())])
+            for term, value in terms.items():
+                bounds = range_of(term)
+                found += [value] * (bounds.high > 0) + [value.times(-1)] * (bounds.low < 0)
+        return found
+
+    def sampled(self, check: Check, increments: bool) -> Certificate:
+        verdict = _HOLDS
+        for name, t, value in self.samples(increments):
+            if not (entry := check(ExactWeights(value).matrix())):
+                verdict = Certificate(entry.verdict, f"{name}({t}): {entry.reason}", {"t": t, **(entry.witness or {})})
+                if entry.verdict == "refuted":
+                    break
+        return verdict
+
+    def in_the_end(self, check: Check, increments: bool) -> Certificate:
+        terms = self.terms(increments)
+        if terms is not None and all(check(ExactWeights(value).matrix()) for value in terms):
+            return _HOLDS
+        return Certificate("unknown", f"It holds up to t = {self.horizon}, and nothing shows it for all later times.")
+
+    def always(self, check: Check, increments: bool = False) -> Certificate:
+        sampled = self.sampled(check, increments)
+        return self.in_the_end(check, increments) if sampled else sampled
+
+    def increasing(self, check: Check) -> Certificate:
+        """W(t0) and the increments are enough, since the class is a cone."""
+        first = self.first(check)
+        return first if first.verdict == "refuted" else _both([first, self.always(check, True)])
+
+    def first(self, check: Check) -> Certificate:
+        entry = check(ExactWeights(self.weights.at(self.t0)).matrix())
+        witness = {"t": self.t0, **(entry.witness or {})}
+        return Certificate(entry.verdict, f"W({self.t0}): {entry.reason}", witness) if not entry else _HOLDS
+
+
+def _remembering(check: Check) -> Check:
+    """Samples and terms are often multiples of one matrix, and enumeration is slow."""
+    seen: list[tuple[Tensor, Certificate]] = []
+
+    def remembered(matrix: Tensor) -> Certificate:
+        shape = matrix / matrix.abs().max().clamp(min=1e-300)
+        if not (seen and torch.equal(seen[0][0], shape)):
+            seen[:] = [(shape, check(matrix))]
+        return seen[0][1]
+
+    return remembered
+
+
+def _symmetric_or(check: Check, matrix: Tensor) -> Certificate:
+    return _HOLDS if symmetric(matrix) else check(matrix)
+
+
+def _can_be_split(matrix: Tensor) -> Certificate:
+    """Each of theorem 3.3's three classes has w_ii + w_jj ≥ ½(|w_ij| + |w_ji|), and so has their sum."""
+    diagonal = matrix.diagonal()
+    if (short := 2 * (diagonal + diagonal[:, None]) < matrix.abs() + matrix.T.abs()).any():
+        i, j = short.nonzero()[0].tolist()
+        return Certificate("refuted", f"No split exists: w_ii + w_jj < ½(|w_ij| + |w_ji|) for i = {i} and j = {j}.")
+    return _HOLDS
+
+
+def _converges(thresholds: Schedule, t0: int) -> Certificate:
+    if thresholds.known_from is not None:
+        start = max(thresholds.known_from, t0, 2**20)
+        even, odd = (
+            {term: value for term, value in thresholds.terms(start, parity).items() if term[0] >= 0}
+            for parity in (0, 1)
+        )
+        gap = merge([*even.items(), *((term, value.times(-1)) for term, value in odd.items())])
+        if all(range_of(term).converges for term in even) and all(_vanishes(term) for term in gap):
+            return _HOLDS
+        if all(not factors for _, factors in even | odd):
+            return Certificate("refuted", "The thresholds do not converge.")
+    return Certificate("unknown", "Nothing shows that the thresholds converge.")
+
+
+def _vanishes(term: tuple) -> bool:
+    bounds = range_of(term)
+    return bounds.converges and (bounds.power < 0 or max(-bounds.low, bounds.high) <= 1e-99)
+
+
+def check_hypotheses(weights: Schedule, thresholds: Schedule, t0: int, split: list[Schedule] | None) -> Hypotheses:
+    matrices, checks = _Matrices(weights, t0), {name: _remembering(check) for name, check in CLASSES.items()}
+    definitions, increasing = {}, {}
+    for name, check in checks.items():
+        increasing[name] = matrices.increasing(check)
+        definitions[f"2.{_NUMBERS[name]} {name}"] = increasing[name] or matrices.always(check)
+        definitions[f"2.{_NUMBERS[name] + 1} {name}, increasing"] = increasing[name]
+    settles, theorems = _converges(thresholds, t0), {}
+    for part, mode, name in ((1, "serial", "weakly NND"), (2, "parallel", "strongly NND")):
+        theorems[f"3.1({part}) {mode}"] = _both([increasing[name], settles])
+        lenient = functools.partial(_symmetric_or, checks[name])
+        early = [matrices.first(lenient), matrices.sampled(lenient, True)]
+        theorems[f"3.2({part}) {mode}"] = _both([*early, matrices.in_the_end(checks[name], True), settles])
+    parts = ("strongly NND", "column dominant", "row dominant")
+    if split is not None:
+        third = _both(_Matrices(part, t0).increasing(checks[name]) for part, name in zip(split, parts, strict=True))
+    elif not (third := _either(increasing[name] for name in parts)):
+        third = _both(
+            [matrices.increasing(_can_be_split), Certificate("unknown", "Give split=(W, U, O) to check one.")]
+        )
+    theorems["3.3 parallel"] = third
+    return Hypotheses(dict(sorted(definitions.items())), dict(sorted(theorems.items())))

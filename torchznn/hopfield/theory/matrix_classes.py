@@ -1,0 +1,153 @@
+"""Conditions on one matrix.
+
+They take `ExactWeights.matrix()`: whole numbers, on which every sum here is exact, or floats whose diagonal is raised
+by more than the rounding of those sums. Rounding therefore decides no case on the boundary.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchznn.core.results.certificate import Certificate
+from torchznn.hopfield.weights.exact import EPS
+
+MAX_ENUMERATED = 20
+_DESCENT_STARTS = 16
+
+
+def _diagonal_at_least(matrix: Tensor, needed: Tensor, what: str) -> Certificate:
+    if (short := matrix.diagonal() < needed).any():
+        i = int(short.nonzero()[0])
+        return Certificate("refuted", f"The diagonal entry of neuron {i} is less than {what}.", {"neuron": i})
+    return Certificate("certified", f"Each diagonal entry is at least {what}.")
+
+
+def others(matrix: Tensor, dim: int) -> Tensor:
+    """The absolute sums of the columns (dim 0) or the rows (dim 1), without the diagonal."""
+    return matrix.abs().fill_diagonal_(0).sum(dim)
+
+
+def asymmetry(matrix: Tensor) -> Tensor:
+    """r_i = ½ Σ_j |w_ij − w_ji|."""
+    return (matrix - matrix.T).abs_().sum(1) / 2
+
+
+def symmetric(matrix: Tensor) -> bool:
+    """Whether W = Wᵀ; up to rounding, unless the entries are whole numbers."""
+    if torch.equal(matrix, matrix.round()):
+        return torch.equal(matrix, matrix.T)
+    return bool((asymmetry(matrix) <= len(matrix) * EPS * matrix.abs().sum(1)).all())
+
+
+def dominant(matrix: Tensor, dim: int, factor: float) -> Certificate:
+    what = f"{'half ' * (factor != 1)}the absolute sum of the rest of its {'row' if dim else 'column'}"
+    return _diagonal_at_least(matrix, factor * others(matrix, dim), what)
+
+
+def weakly_nonnegative(matrix: Tensor) -> Certificate:
+    return _diagonal_at_least(matrix, asymmetry(matrix), "half the absolute sum of its row of W − Wᵀ")
+
+
+def strongly_nonnegative(matrix: Tensor, limit: int = MAX_ENUMERATED) -> Certificate:
+    return nonnegative(matrix - torch.diag(asymmetry(matrix)), limit, "W*")
+
+
+def nonnegative(matrix: Tensor, limit: int = MAX_ENUMERATED, name: str = "W") -> Certificate:
+    """Whether pᵀWp ≥ 0 for all p in {−2, 0, 2}ⁿ, by enumeration if need be up to `limit` neurons."""
+    form, n = matrix + matrix.T, len(matrix)
+
+    def refuted(p: Tensor) -> Certificate:
+        return Certificate("refuted", f"pᵀ{name}p < 0 for the vector p of the witness.", {"p": 2 * p + 0.0})
+
+    if dominant(form, 1, 1.0):
+        return Certificate("certified", f"The symmetric part of {name} is diagonally dominant.")
+    if (p := _descend(form, _best_pair(form)[:, None])) is not None:
+        return refuted(p)
+    values, vectors = torch.linalg.eigh(form)
+    lowest = float(values[0] - n * EPS * values.abs().max())
+    # A whole-numbered form that stays above −1 is never negative, however singular the matrix is.
+    if lowest >= 0 or (lowest * n > -1 and torch.equal(form, form.round())) or _definite_after_scaling(form):
+        return Certificate("certified", f"The symmetric part of {name} is positive semidefinite.")
+    directions = vectors[:, :_DESCENT_STARTS]
+    large = directions.abs() > directions.abs().amax(0) / 2
+    if (p := _descend(form, torch.cat([directions.sign(), directions.sign() * large], 1))) is not None:
+        return refuted(p)
+    if n > limit:
+        return Certificate(
+            "unknown",
+            f"{name} is indefinite, a search found no pᵀ{name}p < 0, and enumeration stops at {limit} neurons.",
+        )
+    if (p := _enumerate(form)) is not None:
+        return refuted(p)
+    return Certificate("certified", f"pᵀ{name}p ≥ 0 for every p, by enumeration.")
+
+
+def _definite_after_scaling(form: Tensor) -> bool:
+    """A unit diagonal keeps the small rows of a badly scaled matrix clear of the large rows' rounding."""
+    if (form.diagonal() <= 0).any():
+        return False
+    scale = form.diagonal().rsqrt()
+    values = torch.linalg.eigvalsh(form * scale * scale[:, None])
+    return bool(values[0] >= 2 * len(form) * EPS * values[-1])
+
+
+def _best_pair(form: Tensor) -> Tensor:
+    diagonal = form.diagonal()
+    pairs = diagonal + diagonal[:, None] - 2 * form.abs()
+    pairs.diagonal().copy_(diagonal)
+    i, j = divmod(int(pairs.argmin()), len(form))
+    p = form.new_zeros(len(form))
+    p[j] = 1 if form[i, j] < 0 else -1
+    p[i] = 1
+    return p
+
+
+def _descend(form: Tensor, p: Tensor) -> Tensor | None:
+    """A vector with pᵀSp < 0, by changing one entry at a time of the columns of `p`."""
+    diagonal, columns = form.diagonal()[:, None], torch.arange(p.shape[1], device=p.device)
+    pull = form @ p
+    for _ in range(len(form)):
+        if (p * pull).sum(0).min() < 0:
+            break
+        rest = pull - diagonal * p
+        best = -rest.sign() * (2 * rest.abs() > diagonal)
+        gains, rows = ((best - p) * (2 * rest + diagonal * (best + p))).min(0)
+        if gains.min() >= 0:
+            break
+        change = (best - p)[rows, columns] * (gains < 0)
+        p[rows, columns] += change
+        pull += form[:, rows] * change
+    value, column = (p * (form @ p)).sum(0).min(0)
+    return p[:, column] if value < 0 else None
+
+
+def _ternary(size: int, like: Tensor) -> Tensor:
+    codes = torch.arange(3**size, device=like.device)
+    return (codes[:, None] // 3 ** torch.arange(size, device=like.device) % 3 - 1).to(like.dtype)
+
+
+def _enumerate(form: Tensor) -> Tensor | None:
+    """Split p = (a, b): the form at all pairs is one matrix product, and −p need not be tried."""
+    half = len(form) // 2
+    a, b = _ternary(half, form)[: 3**half // 2 + 1], _ternary(len(form) - half, form)
+    own_a, own_b = ((a @ form[:half, :half]) * a).sum(1, True), ((b @ form[half:, half:]) * b).sum(1, True)
+    left = torch.cat([2 * a @ form[:half, half:], own_a, torch.ones_like(own_a)], 1)
+    right = torch.cat([b, torch.ones_like(own_b), own_b], 1)
+    for rows, lefts in zip(a.split(128), left.split(128), strict=True):
+        for columns, rights in zip(b.split(1024), right.split(1024), strict=True):
+            if (values := lefts @ rights.T).amin() < 0:
+                i, j = divmod(int(values.argmin()), len(columns))
+                return torch.cat([rows[i], columns[j]])
+    return None
+
+
+#: The paper's classes of matrices. Each is a convex cone.
+CLASSES: dict[str, Callable[[Tensor], Certificate]] = {
+    "column dominant": functools.partial(dominant, dim=0, factor=0.5),
+    "row dominant": functools.partial(dominant, dim=1, factor=0.5),
+    "NND": nonnegative,
+    "weakly NND": weakly_nonnegative,
+    "strongly NND": strongly_nonnegative,
+}

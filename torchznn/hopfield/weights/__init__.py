@@ -1,0 +1,1 @@
+"""What is known of weights and thresholds that change with time."""

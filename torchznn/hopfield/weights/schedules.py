@@ -1,0 +1,236 @@
+"""What is known about one signal at whole times: its values with their rounding, and its terms in the long run."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import torch
+
+from torchznn.core.errors import InputError
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.formula import ONE, Formula, Sum, evaluate_term
+from torchznn.hopfield.weights.asymptotics import CONSTANT, POSITIVE, Term, expand
+from torchznn.hopfield.weights.exact import ALL, EPS, Rounded
+from torchznn.hopfield.weights.formula_rounding import Sized, sized_term
+from torchznn.hopfield.weights.signals import Increments, Scaled, Staged
+
+#: Formulas with more distinct terms than this, counted over all entries, are only sampled.
+MAX_COEFFICIENTS = 2**24
+
+#: How many times are searched for a pole.
+MAX_SCANNED = 2**20
+
+Terms = dict[Term, Rounded]
+
+
+def merge(items: Iterable[tuple[Term, Rounded]]) -> Terms:
+    """Add up the coefficients of like terms, and drop those that cancel."""
+    terms: Terms = {}
+    for term, coefficient in items:
+        terms[term] = terms[term].plus(coefficient).cleaned() if term in terms else coefficient
+    return {term: coefficient for term, coefficient in terms.items() if coefficient.value.any()}
+
+
+def spot_checks(start: int) -> list[int]:
+    """The times at which a declaration is compared with the signal."""
+    return [*range(start, start + 32), *(start + 2**k + k for k in range(5, 10))]
+
+
+class Schedule:
+    """Any signal: it can be sampled, and nothing is known beyond the samples."""
+
+    #: The time from which `terms` holds; None if there are none.
+    known_from: int | None = None
+    #: Whether that rests on the user's word.
+    declared = False
+
+    def __init__(self, signal: Signal, eps: float) -> None:
+        self.signal, self.eps = signal, eps
+
+    def _sample(self, t: int) -> torch.Tensor:
+        times = torch.full((1,), t, dtype=torch.float64, device=self.signal.device)
+        self.signal.require_span(t, t)
+        values = self.signal.values(times)
+        self.signal.require_finite(times, values)
+        return values[0]
+
+    def at(self, t: int, rows: slice = ALL) -> Rounded:
+        value = self._sample(t)
+        return Rounded.of(value if rows == ALL else value[rows], self.eps)
+
+    def until(self, t: int) -> float:
+        """The first time after t at which the value may differ."""
+        return t + 1
+
+    def factored(self, t: int) -> tuple[int, float] | None:
+        """(index, factor) with the value factor·base(index), if the base is worth keeping between time steps."""
+        return None
+
+    def base(self, index: int) -> Rounded:
+        return self.at(index)
+
+    def require_defined(self, start: int, stop: int) -> None:
+        """Refuse a formula that has no value at some whole time from `start` to before `stop`."""
+        for formula in (part for part in self.signal.modules() if isinstance(part, Formula) and start < stop):
+            times = torch.arange(start, min(stop, start + MAX_SCANNED), dtype=torch.float64, device=formula.device)
+            for term in formula.terms:
+                if len(bad := times[~evaluate_term(term, times, {}).isfinite()][:1]):
+                    formula.require_finite(bad, formula.values(bad))
+
+    def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
+        """The value at t + shift as a sum of terms, for all t ≥ start ≥ known_from with t mod 2 = parity."""
+        return merge([(CONSTANT, self.at(start + shift))])
+
+
+class _Stages(Schedule):
+    def __init__(self, signal: Signal, eps: float) -> None:
+        super().__init__(signal, eps)
+        self.every, stages = (signal.every, signal.stages) if isinstance(signal, Staged) else (1, 0)
+        self.known_from = self.last = self.every * stages
+        self._kept: tuple[int, Rounded] | None = None
+
+    def factored(self, t: int) -> tuple[int, float]:
+        return min(t - t % self.every, self.last), 1.0
+
+    def until(self, t: int) -> float:
+        return math.inf if t >= self.last else t - t % self.every + self.every
+
+    def at(self, t: int, rows: slice = ALL) -> Rounded:
+        since = self.factored(t)[0]
+        if self._kept is None or self._kept[0] != since:
+            self._kept = since, self._stage(since)
+        return self._kept[1] if rows == ALL else self._kept[1].rows(rows)
+
+    def _stage(self, t: int) -> Rounded:
+        return Rounded.of(self._sample(t), self.eps)
+
+
+class _Increments(_Stages):
+    signal: Increments
+
+    def __init__(self, signal: Increments, eps: float) -> None:
+        super().__init__(signal, eps)
+        self._cursor: tuple[int, Rounded, torch.Tensor] | None = None
+
+    def _stage(self, t: int) -> Rounded:
+        index = t // self.every
+        if self._cursor is None or self._cursor[0] > index:
+            first = Rounded.of(self.signal.initial, self.eps)
+            self._cursor = 0, first, torch.zeros_like(first.value)
+        done, total, lost = self._cursor
+        for increment in self.signal.increments[done:index]:
+            change = Rounded.of(increment)
+            before, total = total.value, total.plus(change)
+            # A compensated sum: its error must not grow with the length of the list.
+            added = total.value - before
+            lost = lost + (before - (total.value - added)) + (change.value - added)
+        self._cursor = index, total, lost
+        return total._replace(value=total.value + lost).cleaned() if index else total
+
+
+class _Formulas(Schedule):
+    signal: Formula
+    known_from = 1
+
+    def __init__(self, signal: Formula) -> None:
+        super().__init__(signal, EPS)
+        columns = {term: k for k, term in enumerate([ONE, *signal.terms])}
+        table = torch.zeros(len(columns), len(signal.formulas), dtype=torch.float64, device="cpu")
+        cells = table.numpy()
+        for entry, formula in enumerate(signal.formulas):
+            for term, weight in formula:
+                cells[columns[term], entry] = weight.real
+        self.table = table.reshape(len(columns), *signal.shape).to(signal.device)
+        self.sums: list[Sum] = [((term, 1.0),) for term in columns]
+
+    def at(self, t: int, rows: slice = ALL) -> Rounded:
+        known: dict[tuple, Sized] = {}
+        basis, sizes = self.table.new_tensor([sized_term(term, t, known) for term in (ONE, *self.signal.terms)]).T
+        table = self.table if rows == ALL else self.table[:, rows]
+        size = torch.tensordot(sizes, table.abs(), 1)
+        if not size.sum().isfinite():
+            self._sample(t)
+        return Rounded(torch.tensordot(basis, table, 1), size, EPS).cleaned()
+
+    def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
+        return merge(
+            (term, Rounded.of(coefficient).times(weight))
+            for formula, coefficient in zip(self.sums, self.table, strict=True)
+            for term, weight in expand(formula, start, parity, shift).items()
+        )
+
+
+class _Scaled(Schedule):
+    signal: Scaled
+
+    def __init__(self, signal: Scaled, eps: float) -> None:
+        super().__init__(signal, eps)
+        self.scale = schedule(signal.scale)
+        self.known_from = self.scale.known_from
+        if self.known_from is None and signal.positive_from is not None:
+            self.known_from, self.declared = signal.positive_from, True
+        if signal.positive_from is not None:
+            for t in spot_checks(signal.positive_from):
+                self.factored(t)
+
+    @functools.cached_property
+    def matrix(self) -> Rounded:
+        return Rounded.of(self.signal.matrix, max(self.eps, self.scale.eps if self.signal.constant else EPS))
+
+    def factored(self, t: int) -> tuple[int, float]:
+        factor, since = float(self.scale.at(t).value), self.signal.positive_from
+        # Far out, a positive factor may underflow to zero.
+        if since is not None and t >= since and (factor < 0 or (factor == 0 and t < since + 32)):
+            raise InputError(f"The scale is declared positive from t = {since}, but it is {factor:.6g} at t = {t}.")
+        return 0, factor
+
+    def base(self, index: int) -> Rounded:
+        return self.matrix
+
+    def until(self, t: int) -> float:
+        return self.scale.until(t)
+
+    def at(self, t: int, rows: slice = ALL) -> Rounded:
+        return (self.matrix if rows == ALL else self.matrix.rows(rows)).times(self.factored(t)[1])
+
+    def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
+        if self.declared:
+            return merge([((0.0, ((f"scale {id(self.signal)} {shift}", POSITIVE),)), self.matrix)])
+        factors = self.scale.terms(start, parity, shift)
+        return merge((term, self.matrix.times(float(weight.value))) for term, weight in factors.items())
+
+
+class _Shared(Schedule):
+    """One threshold for all neurons."""
+
+    def __init__(self, single: Schedule, neurons: int) -> None:
+        super().__init__(single.signal, single.eps)
+        self.single, self.neurons = single, neurons
+        self.known_from, self.declared = single.known_from, single.declared
+
+    def _spread(self, one: Rounded) -> Rounded:
+        return Rounded(one.value.expand(self.neurons), one.size.expand(self.neurons), one.eps)
+
+    def at(self, t: int, rows: slice = ALL) -> Rounded:
+        return self._spread(self.single.at(t)).rows(rows)
+
+    def until(self, t: int) -> float:
+        return self.single.until(t)
+
+    def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
+        return {term: self._spread(value) for term, value in self.single.terms(start, parity, shift).items()}
+
+
+def schedule(signal: Signal, eps: float = EPS, neurons: int | None = None) -> Schedule:
+    """The schedule of a signal given with the relative precision `eps`; a single number is spread over `neurons`."""
+    if neurons is not None and not signal.shape:
+        return _Shared(schedule(signal, eps), neurons)
+    if isinstance(signal, Scaled):
+        return _Scaled(signal, eps)
+    if isinstance(signal, Increments):
+        return _Increments(signal, eps)
+    if signal.constant or isinstance(signal, Staged):
+        return _Stages(signal, eps)
+    if isinstance(signal, Formula) and len(signal.terms) * len(signal.formulas) <= MAX_COEFFICIENTS:
+        return _Formulas(signal)
+    return Schedule(signal, eps)

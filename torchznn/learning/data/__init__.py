@@ -1,0 +1,1 @@
+"""Measured data: reading it, resampling it, and cutting it into windows."""

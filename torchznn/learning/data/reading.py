@@ -1,0 +1,95 @@
+"""What `Recording.read` does: from the columns of a file to the fields of a recording."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchznn.core.errors import InputError
+from torchznn.core.io.files import PathLike
+from torchznn.core.io.table import Key, Table, read_table
+from torchznn.core.tensors import positive
+from torchznn.learning.data.resampling import regular
+
+Keys = Key | Sequence[Key] | None
+RowRange = slice | range | Sequence[int | None] | str | None
+
+
+def _row_range(rows: RowRange, length: int, table: Table) -> slice:
+    ends: Any = (None, None) if rows is None else rows
+    try:
+        if isinstance(rows, str):
+            ends = [int(end) if end.strip() else None for end in rows.split(":")]
+        elif isinstance(rows, slice | range):
+            ends = (rows.start, rows.stop) if rows.step in (None, 1) else ()
+        start, stop = (None if end is None else operator.index(end) for end in ends)
+    except (TypeError, ValueError):
+        raise InputError(f"rows must be a start and a stop, as in (100, 500) or '100:500'; got {rows!r:.80}.") from None
+    chosen = range(length)[start:stop]
+    if not chosen or any(abs(end or 0) > length for end in (start, stop)):
+        raise InputError(f"rows={rows!r} is not a range within the {length:,} rows of data in {table.file}.")
+    return slice(chosen.start, chosen.stop)
+
+
+def _stored_step(table: Table, name: str) -> float:
+    values = np.unique(table.numbers(name))
+    values = values[np.isfinite(values)]
+    if len(values) != 1:
+        raise InputError(f"dt={name!r} must name one number, and {table.file} has {len(values)} there. Try time=.")
+    return float(values[0])
+
+
+def read_fields(
+    path: PathLike, inputs: Keys, outputs: Keys, time: Keys, dt: float | str | None, rows: RowRange
+) -> dict[str, Any]:
+    table = read_table(path)
+    u, y, clock = (table.find([] if keys is None else keys) for keys in (inputs, outputs, time))
+    if not y:
+        raise InputError(f"Say with outputs= which columns of {table.file} to model. {table.listing()}")
+    if not clock and dt is None:
+        raise InputError(f"Give the time step of {table.file} as dt=, or its time column as time=. {table.listing()}")
+    names = [table.names[index] for index in u + y]
+    if twice := [index for index in u + y if (u + y).count(index) > 1 or (index in y and index in clock)]:
+        raise InputError(f"Column {table.names[twice[0]]!r} of {table.file} is given twice; give it one role.")
+    step = None if dt is None else positive(_stored_step(table, dt) if isinstance(dt, str) else dt, "dt")
+    span = _row_range(rows, table.length(u + y + clock), table)
+    values = table.numbers(u + y, span)
+    t = table.times(clock, span) if clock else None
+    known = np.isfinite(values) if t is None else np.isfinite(np.column_stack([values, t]))
+    labels = names + [table.names[index] for index in clock[-1:]]
+    good = known.all(1)
+    if not good.any():
+        filled = ", ".join(f"{name!r} has {count}" for name, count in zip(labels, known.sum(0), strict=True))
+        raise InputError(f"No row of {table.file} has all its values: of {len(good)} rows, {filled}.")
+
+    def place(row: int) -> str:
+        return table.place(span.start + row)
+
+    notes = list(table.notes)
+    if not good.all():
+        first = int(good.argmin())
+        notes.append(
+            f"{(~good).sum()} row(s) with an empty or infinite cell are left out, and split the record where they "
+            f"lie inside it; the first is {place(first)}, in column {labels[known[first].argmin()]!r}."
+        )
+    if t is None:
+        assert step is not None
+        start, stop = good.argmax(), len(good) - good[::-1].argmax()
+        values[~good] = np.nan
+        t, values = step * (span.start + np.arange(start, stop)), values[start:stop]
+    else:
+        try:
+            t, values, step, found = regular(t, values, len(u), step, place)
+        except InputError as error:
+            raise InputError(f"In {table.file}, {error}") from None
+        notes += found
+    return {
+        "y": values[:, len(u) :],
+        "u": values[:, : len(u)] if u else None,
+        "dt": step,
+        "input_names": names[: len(u)],
+        "output_names": names[len(u) :],
+        "t": t,
+        "notes": notes,
+    }

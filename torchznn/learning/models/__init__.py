@@ -1,0 +1,1 @@
+"""Discrete-time models: known plants and neural integrators."""

@@ -1,0 +1,1 @@
+"""How a model is fitted: objectives, optimisers and the course of a fit."""

@@ -1,0 +1,111 @@
+"""Training under Lightning."""
+
+import zlib
+from typing import Any
+
+import lightning
+import torch
+
+from torchznn.core.errors import InputError
+from torchznn.core.io.files import PathLike
+from torchznn.learning.models.file_format import KEY
+from torchznn.learning.storage import read_checkpoint
+from torchznn.learning.training.schedule import State, Training
+
+_STATE = "torchznn_training"
+
+
+class IntegratorModule(lightning.LightningModule):
+    """A fit as a LightningModule, which brings its own data and stops the Trainer when it has finished.
+
+    Each process takes a share of the windows and all sums are reduced, so several processes take the steps of one.
+    A checkpoint resumes the fit exactly, and `tz.load` reads the best model so far from it.
+
+    Args:
+        training: the fit, from `tz.learning.prepare`.
+
+    >>> import lightning
+    >>> training = tz.learning.prepare(tz.Recording(y=0.9 ** torch.arange(40.0), dt=1.0), members=1)
+    >>> quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+    >>> lightning.Trainer(max_epochs=-1, accelerator="cpu", **quiet).fit(tz.learning.IntegratorModule(training))
+    >>> training.finished
+    True
+    """
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.course, self.model = training, training.model
+
+    @property
+    def progress(self) -> float:
+        return self.course.progress
+
+    def run(self, trainer: lightning.Trainer, resume: PathLike | None = None) -> None:
+        """`trainer.fit`, with a clear message for a checkpoint that cannot be resumed."""
+        device = self.model.scale.device
+        if resume is not None:
+            self.on_load_checkpoint(content := read_checkpoint(resume))
+            self.load_state_dict(content["state_dict"])
+        if not self.course.finished:
+            trainer.fit(self, ckpt_path=None if resume is None else str(resume), weights_only=True)
+        self.to(device).on_fit_start()
+
+    def _identity(self) -> dict[str, Any]:
+        """What a resumed fit must share with the one that wrote the checkpoint."""
+        course = self.course
+        sets = [course.records, *([course.validation] if course.validation else [])]
+        arrays = [x.contiguous().numpy(force=True) for data in sets for x in (data.y, data.u, data.lengths)]
+        options = {name: value for name, value in vars(course.options).items() if name != "field"}
+        return {
+            "data": [zlib.crc32(array.tobytes()) for array in arrays],
+            "model": self.model.kind,
+            **self.model.settings,
+            **options,
+        }
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.course.options.build(self.course.weights)
+
+    def train_dataloader(self) -> list[int]:
+        return [0]
+
+    def on_fit_start(self) -> None:
+        course = self.course
+        self.model.double()
+        course.place(course.records, course.validation, self.model.scale.device)
+
+    def on_train_start(self) -> None:
+        self.on_fit_start()
+        # Dropout and batch statistics would make the loss differ from one trial to the next.
+        self.model.eval()
+        course = self.course
+        course.rank, course.processes = self.global_rank, self.trainer.world_size
+        course.reduce = lambda value: self.trainer.strategy.reduce(value, reduce_op="sum")
+
+    def training_step(self, *_: Any) -> None:
+        optimizer: Any = self.optimizers()
+        metrics = self.course.epoch(optimizer.optimizer, optimizer.step)
+        self.log_dict({name: float(value) for name, value in metrics.items()})
+        self.trainer.should_stop |= self.course.finished
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = self.course.result().pack()
+        checkpoint[_STATE] = {"identity": self._identity(), "state": vars(self.course.state)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _STATE not in checkpoint:
+            raise InputError(
+                "This file holds a model without its training. Resume from a checkpoint, such as last.ckpt."
+            )
+        stored, own = checkpoint[_STATE]["identity"], self._identity()
+        if changed := [name for name in stored if stored[name] != own.get(name)]:
+            raise InputError(f"The checkpoint was written with other {', '.join(changed)}; resume with the same.")
+        self.course.state = State(**checkpoint[_STATE]["state"])
+
+    def get_extra_state(self) -> dict[str, Any]:
+        # A spawned process hands back the state dict and nothing else.
+        return vars(self.course.state)
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.course.state = State(**state)

@@ -1,0 +1,29 @@
+"""The free run by which training judges weights, at a cost that does not grow with the data."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchznn.learning.data.windows import Windows
+from torchznn.learning.models.base import NeuralIntegrator
+
+LONGEST_RUN = 4096
+_ROWS, _SHORT_RUN = 2**16, 32
+#: A free run with this error says nothing, as on a chaotic plant.
+LOST = 0.7
+
+
+def free_run(model: NeuralIntegrator, records: Windows, spread: Tensor, longest: int = LONGEST_RUN) -> float:
+    """The RMS error as a share of `spread`, over runs that cover the records evenly; infinite after an overflow."""
+    length = min(records.typical_length(model.history), longest)
+    rows = min(int(records.usable(model.history).sum()), _ROWS)
+    batch = records.batch(model, records.starts(model.history, length, rows), length)
+    errors = torch.where(batch.mask > 0, model.rollout(batch.past, batch.u) - batch.y, 0.0) / spread
+    return float((errors.square().mean(2).sum() / batch.mask.sum()).sqrt().nan_to_num(math.inf, math.inf))
+
+
+def score(model: NeuralIntegrator, records: Windows, spread: Tensor) -> float:
+    """`free_run`, except that models whose run is lost are ranked, behind all others, by short runs."""
+    error = free_run(model, records, spread)
+    return error if error < LOST else LOST + free_run(model, records, spread, _SHORT_RUN)

@@ -1,0 +1,202 @@
+"""What all zeroing and gradient networks share: states, the field, and the choice of a route."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import InputError, SolverError
+from torchznn.core.ode.flow import Settings
+from torchznn.core.ode.solve import System
+from torchznn.core.results.solution import Solution
+from torchznn.core.signals.base import signals_of
+from torchznn.core.tensors import as_tensor, broadcast_batches
+from torchznn.zeroing.assembly import Assembly
+from torchznn.zeroing.error_functions.base import ErrorFunction, States
+from torchznn.zeroing.laws.law import Law
+from torchznn.zeroing.problems.base import Problem
+from torchznn.zeroing.routes.base import Integration, Modal, Unfit
+from torchznn.zeroing.routes.error_coordinates import ErrorCoordinates, Jumps, Unfinished
+from torchznn.zeroing.routes.newton_refined import Guided
+from torchznn.zeroing.routes.vector_field import NetworkFlow
+
+# torchdiffeq's own solvers step past the final time; they may go this share of a sampled signal's span beyond it.
+_OVERSHOOT = 0.5
+
+
+class Network(System):
+    """A problem, error functions for it, and a law. Subclasses write `design`.
+
+    The state is the unknown alone if there is nothing else, and otherwise a tuple that begins with it, in the order
+    of `shapes`.
+
+    Args:
+        problem: what to solve.
+        gain, activation, integral_gain, double_integral_gain, noise: the law; see `tz.Law`.
+    """
+
+    accepts: type[Problem] = Problem
+
+    def __init__(
+        self,
+        problem: Problem,
+        gain: Any = 10.0,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        integral_gain: Any = 0.0,
+        double_integral_gain: Any = 0.0,
+        noise: Any = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(problem, self.accepts):
+            raise InputError(
+                f"{type(self).__name__} takes a tz.{self.accepts.__name__}; got {type(problem).__name__}. "
+                "ZNN and GNN take every problem."
+            )
+        self.problem = problem
+        self.law = Law(gain, activation, integral_gain, double_integral_gain, noise)
+        self.assembly = Assembly(problem, self.design(problem), self.law)
+        #: The shape of each state by name, the unknown first.
+        self.shapes = self.assembly.shapes
+        self.batch_shape()
+
+    def design(self, problem: Any) -> list[ErrorFunction]:
+        raise TypeError(f"{type(self).__name__} must define design.")
+
+    @property
+    def error_shape(self) -> tuple[int, ...]:
+        """The shape of the error E, which noise must broadcast to."""
+        return self.assembly.error_functions[-1].error_shape
+
+    @property
+    def gain(self) -> Any:
+        """γ. Change its value in place, as in `model.gain.fill_(3)`."""
+        return self.law.gain
+
+    def batch_shape(self, **starts: Sequence[int]) -> tuple[int, ...]:
+        noise_batch: tuple[int, ...] = ()
+        if self.law.noise is not None:
+            shape, wanted = self.law.noise.shape, self.error_shape
+            noise_batch = shape[: max(len(shape) - len(wanted), 0)]
+            if any(size not in (1, full) for size, full in zip(shape[::-1], wanted[::-1], strict=False)):
+                raise InputError(f"noise has shape {shape}, but the error that it disturbs has shape {wanted}.")
+        return broadcast_batches(
+            problem=self.problem.batch_shape, gain=self.law.batch_shape(), noise=noise_batch, **starts
+        )
+
+    def _public(self, states: States) -> Any:
+        parts = [states[name].reshape((*states[name].shape[:-2], *shape)) for name, shape in self.shapes.items()]
+        return parts[0] if len(parts) == 1 else tuple(parts)
+
+    def _held(self, state: Any) -> dict[str, Tensor]:
+        parts = [state] if isinstance(state, Tensor) else state
+        if len(parts) != len(self.shapes):
+            raise InputError(f"The state is the tuple ({', '.join(self.shapes)}); get it from model.initial_state.")
+        pairs = zip(self.shapes.items(), parts, strict=True)
+        return {name: self.problem.as_state(part, name, shape) for (name, shape), part in pairs}
+
+    def _given(self, y0: Any) -> Mapping[str, Any]:
+        if isinstance(y0, Mapping):
+            if unknown := set(y0) - set(self.shapes):
+                raise InputError(f"y0 names {sorted(unknown)}, but the states are {list(self.shapes)}.")
+            return {name: value for name, value in y0.items() if value is not None}
+        if isinstance(y0, tuple) and 1 < len(y0) == len(self.shapes) and all(isinstance(x, Tensor) for x in y0):
+            return dict(zip(self.shapes, y0, strict=True))
+        return {} if y0 is None else {"Y": y0}
+
+    def initial_state(self, y0: Any = None, t0: Any = 0.0) -> Any:
+        """The state at `t0` for `torchdiffeq.odeint`.
+
+        `y0` is the unknown's start, a dict of starts by name ("Y", "X", "Z", "integral"), or None for the defaults.
+        """
+        self.law.check()
+        problem, given = self.problem, self._given(y0)
+        tensors = {name: as_tensor(value, "y0" if name == "Y" else name) for name, value in given.items()}
+        dtype, device = problem.placement(*given.values())
+        if any(x.is_complex() for x in tensors.values()) or (self.law.noise is not None and self.law.noise.is_complex):
+            dtype = dtype.to_complex()
+        states = {
+            name: problem.as_state(x.to(device, dtype), *(("y0",) if name == "Y" else (name, self.shapes[name])))
+            for name, x in tensors.items()
+        }
+        batch = self.batch_shape(**{"y0" if name == "Y" else name: x.shape[:-2] for name, x in states.items()})
+        if 0 in batch:
+            raise InputError(f"The batch is empty: its shape is {batch}.")
+        time = as_tensor(t0, "t0", torch.float64, device, real=True).detach().reshape(1)
+        c, like = problem.coefficients(time, dtype, len(batch)), time.new_empty(0, dtype=dtype)
+        if self.law.adaptive:
+            batch = broadcast_batches(y0=batch, gain=self.law.adapt(time[0], like.new_ones(1, 1)).shape[:-2])
+            c = problem.coefficients(time, dtype, len(batch))
+        problem.check(c)
+        defaults = {function.name: function.start for function in self.assembly.error_functions} | {
+            "Y": lambda c: problem.start(c, like)
+        }
+        for name, shape in self.assembly.matrices.items():
+            state = states[name] if name in states else defaults[name](c) if name in defaults else like.new_zeros(shape)
+            assert state is not None
+            states[name] = state.expand(1, *batch, *shape).resolve_conj()
+        for function in self.assembly.error_functions:
+            function.check(c, states)
+        return self._public({name: state[0].contiguous() for name, state in states.items()})
+
+    def forward(self, t: Any, state: Any) -> Any:
+        """The state's derivative at the time `t`."""
+        states = self._held(state)
+        y = states["Y"]
+        if not y.is_complex() and self.problem.placement(y)[0].is_complex:
+            raise InputError("The problem is complex but the state is real; get it from model.initial_state.")
+        if not y.is_floating_point() and not y.is_complex():
+            raise InputError(f"The state has dtype {y.dtype}; get it from model.initial_state.")
+        time = as_tensor(t, "t", torch.float64, y.device, finite=False).detach().reshape(1)
+        for signal in signals_of(self):
+            if math.isfinite(signal.span[1]):
+                signal.require_span(float(time), float(time), _OVERSHOOT)
+        if (batch := self.batch_shape(state=y.shape[:-2])) != y.shape[:-2]:
+            raise InputError(f"The state must have the batch dimensions {batch}; get it from model.initial_state.")
+        flow = NetworkFlow(self.assembly, states["Y"])
+        return self._public(flow.rates(flow.frames(time)[0], states))
+
+    def _routes(self, settings: Settings) -> list[Any]:
+        if settings.method != "auto" or settings.step_size is not None:
+            return [Integration]
+        if all(function.recover is not None for function in self.assembly.error_functions):
+            return [ErrorCoordinates, Integration]
+        if self.assembly.error_functions[-1].jacobian is not None:
+            return [Guided, Integration]
+        fixed = self.problem.constant and self.law.proportional and self.law.steady and self.assembly.has_modes
+        # Eigenvectors have no gradient where eigenvalues repeat.
+        learnable = any(x.requires_grad for x in [*self.problem.parameters(), *self.problem.buffers()])
+        return [Modal, Integration] if fixed and not (learnable and torch.is_grad_enabled()) else [Integration]
+
+    def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
+        routes, start, looks = self._routes(settings), self._held(state), 0
+        while True:
+            route = routes[0](self.assembly, start, t, settings)
+            try:
+                route.run()
+                if (row := route.measurements.first_overflow()) is not None:
+                    route.measurements.cut(row)
+                    time = float(t[row])
+                    raise SolverError(
+                        f"The state overflows, or the problem is too near singular, at t = {time:.6g}.", time
+                    )
+                return route.measurements.solution(route.stats)
+            except Unfit:
+                routes = routes[1:]
+            except Jumps as jumps:
+                # A function that shows new jumps at every look is left to the integrator.
+                routes, looks = routes[looks >= 3 :], looks + 1
+                settings = dataclasses.replace(settings, breakpoints=(*settings.breakpoints, *jumps.args[0]))
+            except Unfinished as unfinished:
+                raise self._stopped(unfinished.__cause__, state, t, settings) from None
+            except SolverError as error:
+                error.partial, error.args = route.measurements.solution(route.stats), (f"{error}{self.problem.advice}",)
+                raise
+
+    def _stopped(self, error: Any, state: Any, t: Tensor, settings: Settings) -> SolverError:
+        """The law's own failure, with the solution up to its time."""
+        reached = t[: max(int((t < error.time - 1e-6 * (error.time - t[0])).sum()), 1)]
+        error.partial = self.evolve(state, reached, settings) if len(reached) < len(t) else None
+        return error

@@ -1,0 +1,210 @@
+"""The errors E = L (A Y C − B) R of the networks for A Y C = B.
+
+R mirrors L: it is the adjoint of the L that Cᵀ would get. With P = LA and Q = CR the state follows
+Y' = P†(law − L'(AYC − B)R − L(A'YC + AYC' − B')R − L(AYC − B)R')Q†.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.linalg import Factor, identity, sandwich
+from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, States, adjoint, require_full_rank
+from torchznn.zeroing.error_functions.coefficients import Coefficients
+from torchznn.zeroing.laws.law import Drive
+
+
+def mismatch(A: Tensor, y: Tensor, C: Tensor | None, B: Tensor) -> Tensor:
+    return sandwich(A, y, C) - B
+
+
+def mismatch_and_drift(frame: Any, y: Tensor) -> tuple[Tensor, Tensor]:
+    """AYC − B, and its derivative at fixed Y, for a frame that begins with A, B, C and their derivatives."""
+    A, B, C, dA, dB, dC = frame[:6]
+    if C is None:
+        return A @ y - B, dA @ y - dB
+    right = y @ C
+    return A @ right - B, dA @ right + A @ (y @ dC) - dB
+
+
+def with_rates(c: Coefficients) -> tuple[Tensor | None, ...]:
+    return *(c[name] for name in "ABC"), *(c.rates.get(name) for name in "ABC")
+
+
+def projector_modes(pinv: Tensor | None, matrix: Tensor | None) -> tuple[Tensor | None, Any]:
+    """The eigenvectors and eigenvalues of A†A."""
+    if pinv is None or matrix is None:
+        return None, 1.0
+    values, vectors = torch.linalg.eigh(pinv @ matrix)
+    return vectors, values.round()[..., None]
+
+
+class Weighting:
+    """A choice of L, from A and A†. This one is L = I."""
+
+    needs_pinv = False
+
+    def weight(self, A: Tensor, pinv: Tensor) -> Tensor | None:
+        """L."""
+        return None
+
+    def unweight(self, A: Tensor, pinv: Tensor) -> Tensor | None:
+        """W with P† = A†W."""
+        return None
+
+    def drift(self, A: Tensor, dA: Tensor, pinv: Tensor) -> Tensor | None:
+        """P†L'."""
+        return None
+
+
+class Transposed(Weighting):
+    """L = Aᵀ."""
+
+    def weight(self, A: Tensor, pinv: Tensor) -> Tensor | None:
+        return A.mH
+
+    def unweight(self, A: Tensor, pinv: Tensor) -> Tensor | None:
+        return pinv.mH
+
+    def drift(self, A: Tensor, dA: Tensor, pinv: Tensor) -> Tensor | None:
+        return pinv @ (dA @ pinv).mH
+
+
+class Newton(Weighting):
+    """L = (AᵀA + δI)⁻¹Aᵀ, and A† at δ = 0."""
+
+    def __init__(self, damping: float = 0.0) -> None:
+        self.damping = damping
+        self.needs_pinv = not damping
+
+    def weight(self, A: Tensor, pinv: Tensor) -> Tensor:
+        if not self.damping:
+            return pinv
+        padding = (self.damping**0.5 * identity(A.shape[-1], A)).expand(*A.shape[:-2], -1, -1)
+        return Factor(torch.cat([A, padding], -2)).pinv[..., : A.shape[-2]]
+
+    def unweight(self, A: Tensor, pinv: Tensor) -> Tensor | None:
+        return A + self.damping * pinv.mH if self.damping else A
+
+    def drift(self, A: Tensor, dA: Tensor, pinv: Tensor) -> Tensor | None:
+        weight, turned = self.weight(A, pinv), pinv @ (dA @ pinv).mH
+        return turned - (turned @ A + pinv @ dA) @ weight
+
+
+class Weighted(ErrorFunction):
+    """E = L (A Y C − B) R."""
+
+    def __init__(self, shape: tuple[int, ...], weighting: Weighting) -> None:
+        super().__init__(shape)
+        self.weighting = weighting
+
+    def _sides(self, c: Coefficients, part: str) -> tuple[Any, Any]:
+        """A part of the weighting for A, and its mirror image for C."""
+        method = getattr(self.weighting, part)
+        inverted = part != "weight" or self.weighting.needs_pinv
+
+        def arguments(name: str) -> list[Any]:
+            return [c[name], *([c.rates[name]] if part == "drift" else []), c.pinv(name) if inverted else None]
+
+        return method(*arguments("A")), None if c["C"] is None else adjoint(method(*map(adjoint, arguments("C"))))
+
+    def watch(self, c: Coefficients) -> None:
+        for name in "AC" if "C" in c.values else "A":
+            c.factor(name)
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        left, right = self._sides(c, "weight")
+        return sandwich(left, mismatch(c["A"], states["Y"], c["C"], c["B"]), right)
+
+    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+        parts = (side for part in ("drift", "weight", "unweight") for side in self._sides(c, part))
+        return *with_rates(c), c.pinv("A"), c.pinv("C"), *parts
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        left_pinv, right_pinv, left_drift, right_drift, left, right, left_back, right_back = frame[6:]
+        residual, drift = mismatch_and_drift(frame, states["Y"])
+        if drive.law.proportional:
+            # The weights cancel, which saves four products and the square of the condition number.
+            push = torch.addcmul(drift, drive.gain, residual)
+        else:
+            push = drift - sandwich(left_back, drive(sandwich(left, residual, right)), right_back)
+        push = sandwich(None, push, right_pinv)
+        if right_drift is not None:
+            push = push + residual @ right_drift
+        rate = left_pinv @ push
+        return -rate if left_drift is None else -(rate + sandwich(left_drift, residual, right_pinv))
+
+    def invertible(self, c: Coefficients, states: States) -> bool:
+        A, C = c["A"], c["C"]
+        if A.shape[-2] < A.shape[-1] or (C is not None and C.shape[-2] > C.shape[-1]):
+            return False
+        return c.factor("A").full and (C is None or c.factor("C").full)
+
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
+        target = c["B"]
+        if error is not None:
+            left, right = self._sides(c, "unweight")
+            target = target + sandwich(left, error, right)
+        return sandwich(c.pinv("A"), target, c.pinv("C"))
+
+    def modes(self, frame: Any) -> Modes:
+        left, rows = projector_modes(frame[6], frame[0])
+        right, columns = projector_modes(frame[2], frame[7])
+        return Modes(left, rows if right is None else rows * columns.mT, right)
+
+
+class Normal(Weighted):
+    """E = Aᵀ(A Y C − B)Cᵀ."""
+
+    def __init__(self, shape: tuple[int, ...], is_residual: bool) -> None:
+        super().__init__(shape, Transposed())
+        self.is_residual = is_residual
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        if c.normal_equations is None:
+            return super().error(c, states)
+        left, target, right = c.normal_equations
+        return mismatch(left, states["Y"], right, target)
+
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
+        factors = [c.factor(name) for name in "AC" if name in c.values]
+        inverses = [factor.gram_inverse for factor in factors]
+        # The normal equations take fewer products, but multiply the two sides' squared condition numbers.
+        formed = all(x is not None for x in inverses) and all(factor.wide for factor in factors[1:])
+        if not formed or math.prod(factor.condition for factor in factors) > 1e5:
+            return super().recover(c, states, error)
+        target = sandwich(c["A"].mH, c["B"], adjoint(c["C"]))
+        c.normal_equations = factors[0].gram, target, factors[1].gram if factors[1:] else None
+        return sandwich(inverses[0], target if error is None else target + error, (*inverses, None)[1])
+
+
+class Plain(Weighted):
+    """E = A Y C − B, for square and invertible A and C."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape, Weighting())
+
+    def check(self, c: Coefficients, states: States) -> None:
+        for name in "AC":
+            require_full_rank(c, name, "TZNN", "Use GZNN, or DZNN for the minimum-norm solution.")
+
+
+class PlainIfRegular(Weighted):
+    """For square A and C: E = A Y C − B where both are invertible, and Aᵀ(A Y C − B)Cᵀ where not."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape, Transposed())
+
+    def _sides(self, c: Coefficients, part: str) -> tuple[Any, Any]:
+        factors = [c.factor(name) for name in "AC" if name in c.values]
+        if all(factor.full for factor in factors):
+            return None, None
+        regular = factors[0].rank == c["A"].shape[-1]
+        regular = (regular & (factors[-1].rank == factors[-1].matrix.shape[-1]))[..., None, None]
+        left, right = (
+            None if side is None else torch.where(regular, identity(side.shape[-1], side) * (part != "drift"), side)
+            for side in super()._sides(c, part)
+        )
+        return left, right

@@ -1,0 +1,1 @@
+"""What a network imposes on its error: gains, activations and noise."""

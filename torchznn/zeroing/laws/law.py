@@ -1,0 +1,291 @@
+"""The law that a network imposes on its error: E' = −γF(E) − μ∫E − ν∬E + noise."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchznn.core.errors import InputError
+from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.linalg import frobenius
+from torchznn.core.ode.flow import Settings
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.convert import as_signal
+from torchznn.core.tensors import as_tensor, broadcast_batches, cast, keep
+from torchznn.zeroing.laws.activations import Linear
+
+
+class Moment(NamedTuple):
+    """What a law needs at one time. `gain` is (*batch, 1, 1), or None if it depends on the error."""
+
+    t: Tensor
+    gain: Tensor | None
+    noise: Tensor | None
+
+
+def _takes_norm(gain: Any) -> bool:
+    if not callable(gain) or isinstance(gain, Signal):
+        return False
+    try:
+        parameters = inspect.signature(gain.forward if isinstance(gain, nn.Module) else gain).parameters.values()
+    except ValueError:
+        return False
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) >= 2
+
+
+def _require_gain(value: Tensor, name: str, *, zero: bool, t: Tensor | None = None) -> None:
+    if not value.ndim and 0 < value.item() < math.inf:
+        return
+    good = value.isfinite() & (value >= 0 if zero else value > 0)
+    if not good.all():
+        index = tuple((~good).nonzero()[0].tolist())
+        when = "" if t is None else f" at t = {t[index[0]] if t.ndim else t:.6g}"
+        raise InputError(
+            f"{name} must be positive and finite, or the error would not decay; got {value[index]:g}{when}."
+        )
+
+
+class Law(nn.Module):
+    """E' = −γ F(E) − μ ∫E − ν ∬E + noise(t). Every network takes these arguments.
+
+    Args:
+        gain: γ. A positive number; a tensor (*batch) of them, which may be an `nn.Parameter`; a signal γ(t);
+            or a function γ(t, norm) of the time and of the error's Frobenius norm (*batch).
+        activation: F, any elementwise function; linear by default. See `tz.activations`.
+        integral_gain: μ, which removes a constant disturbance.
+        double_integral_gain: ν, which removes a ramp. The linear law is stable only if γμ > ν.
+        noise: a signal that broadcasts to the shape of E.
+
+    >>> law = tz.Law(gain=2.0, activation=tz.activations.Power(3))
+    >>> law.drive(0.0, torch.float32)(torch.tensor([[2.0]]))
+    tensor([[-16.]])
+    """
+
+    gain: Any
+    integral_gain: Tensor
+    double_integral_gain: Tensor
+
+    def __init__(
+        self,
+        gain: Any = 10.0,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        integral_gain: Any = 0.0,
+        double_integral_gain: Any = 0.0,
+        noise: Any = None,
+    ) -> None:
+        super().__init__()
+        self.adaptive = _takes_norm(gain)
+        if not self.adaptive:
+            signal = as_signal(gain, "gain")
+            gain = signal if not signal.constant else signal(0.0) if isinstance(gain, str | list | Signal) else gain
+        self.steady = not callable(gain)
+        if self.steady:
+            keep(self, "gain", as_tensor(gain, "gain", real=True))
+        else:
+            self.gain = gain
+        keep(self, "integral_gain", as_tensor(integral_gain, "integral_gain", real=True))
+        keep(self, "double_integral_gain", as_tensor(double_integral_gain, "double_integral_gain", real=True))
+        #: How many integrals of the error are states.
+        self.order = self._order()
+        self.noise = None if noise is None else as_signal(noise, "noise")
+        self.activation = Linear() if activation is None else activation
+        self.linear = type(self.activation) is Linear
+        #: Whether F has an infinite slope at 0, as the finite-time activations have.
+        self.steep = not self.linear and self._probe_activation()
+        self.check()
+
+    @property
+    def pure(self) -> bool:
+        """Whether the law is E' = −γF(E) alone, so that an entry which has reached zero stays there."""
+        return self.order == 0 and self.noise is None
+
+    @property
+    def proportional(self) -> bool:
+        """Whether the law is E' = −γ(t)E."""
+        return self.pure and self.linear and not self.adaptive
+
+    def _order(self) -> int:
+        wanted = [x.requires_grad or bool(x.any()) for x in (self.integral_gain, self.double_integral_gain)]
+        return 2 if wanted[1] else int(wanted[0])
+
+    def activate(self, e: Tensor) -> Tensor:
+        """F(e), with the parameters of a module in the precision of `e`."""
+        if isinstance(self.activation, nn.Module):
+            own = {name: x.to(e.dtype) for name, x in self.activation.named_parameters() if x.dtype != e.dtype}
+            if own:
+                return torch.func.functional_call(self.activation, own, e)
+        return self.activation(e)
+
+    def _probe_activation(self) -> bool:
+        if isinstance(self.activation, type) or not callable(self.activation):
+            raise InputError(f"activation must be a function such as tz.activations.Power(3); got {self.activation!r}.")
+        tensors = list(self.activation.parameters()) if isinstance(self.activation, nn.Module) else []
+        e = torch.tensor(
+            [1e-14, 1e-7, 0.0, -0.3, 2.0], dtype=torch.float64, device=tensors[0].device if tensors else "cpu"
+        )
+        try:
+            with torch.no_grad():
+                whole = self.activate(e.clone().requires_grad_())
+                apart = torch.cat([self.activate(part) for part in e.clone().split(1)])
+            elementwise = whole.shape == e.shape and torch.allclose(whole, apart, equal_nan=True)
+        except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
+            raise InputError(
+                f"activation must take a tensor of any shape and return one; it raised {error!r}."
+            ) from error
+        if not elementwise:
+            raise InputError("activation must be elementwise: each entry of F(E) may depend on that entry of E alone.")
+        if not whole[3:].isfinite().all():
+            raise InputError(
+                "activation must be finite for errors of both signs; write a root as e.sign() * e.abs()**r."
+            )
+        return bool(whole[0] / e[0] > 1.1 * whole[1] / e[1] > 0 and not whole[2].abs() > 0)
+
+    def check(self) -> None:
+        """Refuse gains that cannot work. Learnable ones may have moved since the law was built."""
+        if self._order() > self.order:
+            raise InputError(
+                "An integral gain was set after the network was built, which has no state for it. Build it anew."
+            )
+        if self.steady:
+            _require_gain(self.gain, "gain", zero=False)
+        if self.order or isinstance(self.gain, Signal):
+            _require_gain(self.integral_gain, "integral_gain", zero=True)
+            _require_gain(self.double_integral_gain, "double_integral_gain", zero=True)
+        if self.order == 2:
+            self.batch_shape()
+            product = self.gain * self.integral_gain if self.steady and self.linear else 1e300 * self.integral_gain
+            if ((product <= self.double_integral_gain) & (self.double_integral_gain > 0)).any():
+                raise InputError(
+                    "The law is unstable: gain × integral_gain must exceed double_integral_gain. "
+                    "Raise either of the first two."
+                )
+
+    def batch_shape(self) -> tuple[int, ...]:
+        return broadcast_batches(
+            gain=() if self.adaptive else self.gain.shape,
+            integral_gain=self.integral_gain.shape,
+            double_integral_gain=self.double_integral_gain.shape,
+        )
+
+    def gains(self, t: Tensor, dtype: torch.dtype) -> Tensor:
+        """γ at times (T,), as (T, *batch, 1, 1), unless it depends on the error."""
+        if self.steady:
+            return self.gain.to(t.device, dtype)[..., None, None].expand(len(t), *self.gain.shape, 1, 1)
+        values = as_tensor(self.gain.values(t), "gain", dtype, finite=False, real=True)
+        _require_gain(values, "gain", zero=True, t=t)
+        return values[..., None, None]
+
+    def adapt(self, t: Tensor, error: Tensor) -> Tensor:
+        """γ(t, ‖E‖), as (*batch, 1, 1)."""
+        norm, time = frobenius(error), t.to(error.real.dtype)
+        try:
+            value = self.gain(time, norm)
+        except (RuntimeError, ValueError, TypeError):
+            # A rule written for one number, with `if` or `math`.
+            value = as_tensor([self.gain(time, one) for one in norm.flatten()], "gain", finite=False).view(norm.shape)
+        value = as_tensor(value, "gain", norm.dtype, norm.device, finite=False, real=True)
+        # A trial step that overflows is the solver's to reject.
+        _require_gain(value.where(norm < 1e30, 1), "gain", zero=True, t=t)
+        return value[..., None, None]
+
+    def moments(self, t: Tensor, dtype: torch.dtype, error_shape: Sequence[int] = (1, 1)) -> list[Moment]:
+        """One moment for each of the times (T,). An error that is not a matrix is held as a column."""
+        gains: Sequence[Any] = [None] * len(t) if self.adaptive else self.gains(t, dtype).unbind()
+        noises: Sequence[Any] = [None] * len(t)
+        if self.noise is not None:
+            values = cast(self.noise.values(t), dtype)
+            self.noise.require_finite(t, values)
+            if len(error_shape) != 2:
+                shape = torch.broadcast_shapes(self.noise.shape, error_shape)
+                values = values.view(len(t), *[1] * (len(shape) - len(self.noise.shape)), *self.noise.shape)
+                values = values.expand(len(t), *shape).reshape(len(t), *shape[: len(shape) - len(error_shape)], -1, 1)
+            noises = values.unbind()
+        return [Moment(*parts) for parts in zip(t.unbind(), gains, noises, strict=True)]
+
+    def drive(self, t: Any, dtype: torch.dtype, integrals: Sequence[Tensor] = ()) -> "Drive":
+        """The right-hand side at one time, for errors that are matrices (*batch, r, c)."""
+        time = as_tensor(t, "t", torch.float64, finite=False).reshape(1)
+        return Drive(self, self.moments(time, dtype)[0], integrals)
+
+    def extra_repr(self) -> str:
+        gains = {
+            "gain": self.gain,
+            "integral_gain": self.integral_gain,
+            "double_integral_gain": self.double_integral_gain,
+        }
+        return ", ".join(f"{k}={v:g}" for k, v in gains.items() if isinstance(v, Tensor) and v.ndim == 0 and v)
+
+
+def layer_width(settings: Settings) -> float:
+    """The `layer` of a `Drive`. A solver chatters around one that is narrower than its tolerances."""
+    return max(100 * settings.atol, settings.rtol * min(1.0, 1e10 * settings.atol))
+
+
+def newton_slopes(cautious: bool) -> str:
+    """The `slopes` of a `Drive` whose Jacobian goes to the stiff method."""
+    return "steep" if cautious else "local"
+
+
+@dataclass
+class Drive:
+    """A law at one moment: `drive(E)` is the E' that it asks for.
+
+    Attributes:
+        integrals: ∫E and ∬E, as far as the law has them.
+        layer: within this distance of zero a steep activation is a straight line, so that its slope is finite.
+        settled: the entries, in `as_real` form, that have reached zero. The linear law holds them there.
+        slopes: what autograd sees. "exact"; "local", with the gain held fixed; or "steep", with F(e)/e as well
+            where that exceeds F'(e), because Newton's method circles around the zero of a root.
+    """
+
+    law: Law
+    moment: Moment
+    integrals: Sequence[Tensor] = ()
+    layer: float = 1e-8
+    settled: Tensor | None = None
+    slopes: str = "exact"
+    #: The last error seen, and the gain that went with it.
+    error: Any = None
+    gain: Any = None
+    #: The last Jacobian inverted for an error whose solutions form branches.
+    jacobian: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.gain = self.moment.gain
+
+    def __call__(self, error: Tensor) -> Tensor:
+        rate = self.feedback(error)
+        return rate if self.moment.noise is None else rate + self.moment.noise
+
+    def feedback(self, error: Tensor) -> Tensor:
+        """The law without its noise."""
+        law, self.error = self.law, error
+        if law.adaptive:
+            self.gain = law.adapt(self.moment.t, error if self.slopes == "exact" else error.detach())
+        rate = -self.gain * (error if law.linear else from_real(self._activate(as_real(error)), error))
+        for weight, integral in zip((law.integral_gain, law.double_integral_gain), self.integrals, strict=False):
+            rate = rate - weight.to(self.gain)[..., None, None] * integral
+        return rate
+
+    def _activate(self, e: Tensor) -> Tensor:
+        if self.slopes == "exact":
+            return self._layered(e)
+        # The slope comes from a difference, as a plain product is far cheaper to differentiate for every row.
+        with torch.no_grad():
+            step = torch.finfo(e.dtype).eps ** 0.25 * (e.abs() + 1e-3 * self.layer)
+            slope = (self._layered(e + step) - self._layered(e - step)) / (2 * step)
+            value = self._layered(e)
+            if self.slopes == "steep" and self.law.steep:
+                slope = torch.fmax(slope, value / e)
+        return value + slope * (e - e.detach())
+
+    def _layered(self, e: Tensor) -> Tensor:
+        if not self.law.steep:
+            return self.law.activate(e)
+        outside = torch.copysign(e.abs().clamp(min=self.layer), e.detach())
+        slope = self.law.activate(outside) / outside
+        return (slope if self.settled is None else slope.where(~self.settled, 1)) * e

@@ -1,0 +1,50 @@
+"""Random disturbances that an adaptive solver can follow."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchznn.core.signals.base import Signal
+from torchznn.core.tensors import as_tensor, count, positive
+
+_WAVES = 64
+
+
+class RandomNoise(Signal):
+    """Gaussian noise with a flat spectrum: n(t) = mean + Σₖ aₖ cos ωₖt + bₖ sin ωₖt over 64 frequencies.
+
+    It is a smooth function of time, so a seed gives the same noise whatever steps a solver takes.
+
+    Args:
+        shape: that of the error it disturbs, with batch dimensions in front if members are to differ.
+        std: the standard deviation of each entry.
+        bandwidth: the highest frequency, in cycles per unit of time.
+        mean: a constant part.
+        seed: for the frequencies and the amplitudes.
+
+    >>> noise = tz.RandomNoise((2, 2), std=0.5, seed=1)
+    >>> round(noise(torch.linspace(0, 100, 5000)).std().item(), 1)
+    0.5
+    """
+
+    amplitudes: Tensor
+    frequencies: Tensor
+
+    def __init__(
+        self, shape: Sequence[int], std: float = 1.0, bandwidth: float = 5.0, mean: float = 0.0, seed: int = 0
+    ) -> None:
+        super().__init__([count(size, "Each size in shape") for size in shape], name="noise")
+        generator = torch.Generator().manual_seed(count(seed, "seed", 0))
+        options = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
+        bands = torch.arange(_WAVES, device="cpu") + torch.rand(_WAVES, **options)  # type: ignore[call-overload]
+        amplitudes = torch.randn(2 * _WAVES, math.prod(self.shape), **options)  # type: ignore[call-overload]
+        self.register_buffer("frequencies", 2 * math.pi * positive(bandwidth, "bandwidth") / _WAVES * bands)
+        self.register_buffer("amplitudes", amplitudes * positive(std, "std", zero=True) / math.sqrt(_WAVES))
+        self.mean = float(as_tensor(mean, "mean", real=True))
+
+    def values(self, t: Tensor) -> Tensor:
+        phases = t[:, None] * self.frequencies.to(t)
+        waves = torch.cat([phases.cos(), phases.sin()], 1)
+        return (waves @ self.amplitudes.to(t) + self.mean).view(len(t), *self.shape)

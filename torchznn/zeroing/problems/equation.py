@@ -1,0 +1,177 @@
+"""Any problem, from its error function alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.linalg import Factor, irregular
+from torchznn.core.signals.base import Constant, signals_called
+from torchznn.core.tensors import as_tensor, count
+from torchznn.zeroing.error_functions.base import ErrorFunction, States
+from torchznn.zeroing.error_functions.coefficients import Coefficients
+from torchznn.zeroing.laws.law import Drive
+from torchznn.zeroing.problems.base import Problem, matrix_shape
+from torchznn.zeroing.problems.user_function import UserFunction
+
+MAX_UNKNOWNS = 4096
+
+
+def _each_member(t: Tensor, y: Tensor) -> Tensor:
+    """The time of each unknown in `y`, flattened, for one time or for times (T,) along its first dimension."""
+    return t.view((*t.shape, *[1] * (y.ndim - 2 - t.ndim))).expand(y.shape[:-2]).reshape(-1)
+
+
+def _balanced(jacobian: Tensor) -> Tensor:
+    """With rows and columns of one size, so that units do not pass for a loss of rank."""
+    for dim in (-1, -2):
+        size = jacobian.abs().amax(dim, keepdim=True)
+        jacobian = jacobian / size.where(size > 0, 1)
+    return jacobian
+
+
+class _Implicit(ErrorFunction):
+    """y' = J†(law − ∂E/∂t), with J = ∂E/∂y over real and imaginary parts."""
+
+    is_residual = branches = True
+
+    def __init__(self, problem: "Equation") -> None:
+        super().__init__(problem.shape, problem.error_shape)
+        self.problem = problem
+        self.rank: Tensor | None = None
+        self.regular = False
+
+    def check(self, c: Coefficients, states: States) -> None:
+        with torch.no_grad():
+            y = states["Y"][0]
+            error, jacobian, drift = self.problem.error.linearize(c.t[0], y)
+            if not (error.isfinite().all() and drift.isfinite().all()):
+                raise InputError(f"The error function or its derivative is not finite at the start, t = {c.t[0]:.6g}.")
+            # Differences leave noise that would pass for rank.
+            eps = 0.0 if self.problem.error.visible else 1e-11
+            factor = Factor(_balanced(jacobian), eps=eps)
+            if not factor.full:
+                nearby = self.problem.error.linearize(c.t[0], y + 1e-2 * (1 + y.abs()) * irregular(y).to(y))[1]
+                if (Factor(_balanced(nearby), eps=eps).rank > factor.rank).any() or not factor.rank.all():
+                    raise InputError(
+                        f"The Jacobian of the error function is singular at the start, t = {c.t[0]:.6g}, so the law "
+                        "does not say where to go. Give another y0."
+                    )
+        self.rank = factor.rank.max() if (factor.rank == factor.rank.max()).all() else None
+        self.regular = factor.full and jacobian.shape[-2] <= jacobian.shape[-1]
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        return self.problem.mismatch(c, states["Y"])
+
+    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
+        if "t" in self.problem.error.visible:
+            return self.problem.error.linearize(_each_member(c.t, y), y, drifting=False)[:2]
+        errors, jacobians, _ = zip(
+            *(self.problem.error.linearize(t, x, False) for t, x in zip(c.t, y, strict=True)), strict=True
+        )
+        return torch.stack(errors), torch.stack(jacobians)
+
+    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+        return (c.t,)
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        y = states["Y"]
+        error, jacobian, drift = self.problem.error.linearize(frame[0], y)
+        push = as_real(drive(error) - drift).reshape(*jacobian.shape[:-1], 1)
+        if self.regular and jacobian.shape[-2] == jacobian.shape[-1]:
+            rate, drive.jacobian = torch.linalg.solve_ex(jacobian, push).result, jacobian
+        else:
+            rate = Factor(jacobian, self.rank).pinv @ push
+        return from_real(rate.reshape(as_real(y).shape), y)
+
+    def invertible(self, c: Coefficients, states: States) -> bool:
+        return self.regular
+
+
+class Equation(Problem):
+    """E(t, y) = 0 for any differentiable function. Its residual is ‖E‖.
+
+    `tz.ZNN` follows the branch of solutions that the start leads to. The derivatives are exact where the function
+    is pure torch, and come from differences where it uses math or NumPy.
+
+    Args:
+        function: E(t, y), for a 0-dim time and one unknown; batches of starts and gains are mapped over it.
+            E may have any shape. If it has more entries than y and no exact zero, ZNN lags the least-squares fit.
+        shape: of y, with at most 4,096 entries.
+        start: the default start; the identity for a square matrix, and ones otherwise.
+        solution: a function of time that `solution` calls, if you know the answer.
+
+    >>> root = tz.Equation(lambda t, x: x**2 - (4 + t), shape=(1,))
+    >>> round(tz.solve(tz.ZNN(root), None, [0.0, 5.0]).y[-1].item(), 6)
+    3.0
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Any], Any],
+        shape: Sequence[int] | int,
+        start: Any = None,
+        solution: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(function):
+            raise InputError(f"Equation takes a function E(t, y); got {function!r:.80}.")
+        # As an attribute, a function that is a module moves with the problem.
+        self.function, self._solution = function, solution
+        self.shape = tuple(count(size, "Each size in shape") for size in ([shape] if isinstance(shape, int) else shape))
+        if math.prod(self.shape) > MAX_UNKNOWNS:
+            raise InputError(
+                f"Equation forms a dense Jacobian and takes at most {MAX_UNKNOWNS:,} unknowns; shape {self.shape} has "
+                f"{math.prod(self.shape):,}. MatrixEquation, Sylvester and the other ready-made problems have no limit."
+            )
+        if start is None:
+            square = len(self.shape) == 2 and self.shape[0] == self.shape[1]
+            start = (torch.eye(self.shape[0], device="cpu") if square else torch.ones(self.shape, device="cpu")).long()
+        with signals_called() as self.inner:
+            value = as_tensor(start, "start")
+            self.error = UserFunction(
+                function, self.shape, self.as_state(value, "start").reshape(-1, *self.shape)[0], start
+            )
+        self.error_shape = self.error.error_shape
+        self.default_start = Constant(value.to(self.error.device, self.error.dtype), "start")
+        self.default_start.adaptable = self.error.adaptable
+
+    @property
+    def constant(self) -> bool:
+        return False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * math.prod(self.error_shape)
+
+    def placement(self, *others: Any) -> tuple[torch.dtype, torch.device]:
+        dtype, device = super().placement(self.default_start, *others)
+        if self.error.narrow and self.default_start.dtype == torch.float32:
+            dtype = torch.complex64 if dtype.is_complex else torch.float32
+        return dtype, device
+
+    def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
+        t = _each_member(c.t, y)
+        return self.error.many(t, y.reshape(len(t), -1)).view(*y.shape[:-2], *matrix_shape(self.error_shape))
+
+    def error_function(self) -> ErrorFunction:
+        return _Implicit(self)
+
+    def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
+        if c.t.ndim:
+            return torch.stack([self.gradient(Coefficients(t, {}), row) for t, row in zip(c.t, y, strict=True)])
+        error, jacobian, _ = self.error.linearize(c.t, y, drifting=False)
+        pulled = as_real(error).reshape(*jacobian.shape[:-2], 1, -1) @ jacobian
+        return from_real(pulled.reshape(as_real(y).shape), y)
+
+    def direct(self, c: Coefficients) -> Tensor:
+        if self._solution is None:
+            raise InputError("An Equation has no direct solution of its own; give it one with solution=lambda t: ...")
+        return torch.stack([self.as_state(as_tensor(self._solution(t), "solution"), "solution") for t in c.t])
+
+    def start(self, c: Coefficients, like: Tensor) -> Tensor:
+        return self.as_state(self.default_start.value.to(like), "start")

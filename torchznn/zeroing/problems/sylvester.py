@@ -1,0 +1,200 @@
+"""Sylvester and Lyapunov equations."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.linalg import solve_sylvester
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.core.linalg import frobenius
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.convert import as_signal
+from torchznn.zeroing.error_functions.base import ErrorFunction, Gram, States
+from torchznn.zeroing.error_functions.coefficients import Coefficients
+from torchznn.zeroing.error_functions.weighted import with_rates
+from torchznn.zeroing.laws.law import Drive
+from torchznn.zeroing.problems.base import Problem, size_of
+
+OPERATOR = "The map X -> AX + XB"
+_REFINEMENTS = 4
+
+
+def _diagonalise(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Eigenvalues, eigenvectors and their inverse, which is 0 where the matrix is too near a defective one."""
+    values, vectors = torch.linalg.eig(matrix)
+    inverse = torch.linalg.inv_ex(vectors).inverse
+    return values, vectors, inverse.where((frobenius(inverse) < 1e5)[..., None, None], 0)
+
+
+class _Schur(torch.autograd.Function):
+    """SciPy's solver for stacks (K, ·, ·) that eigenvectors cannot handle; torch has no Schur form."""
+
+    @staticmethod
+    def forward(ctx: Any, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        stacks = (matrix.numpy(force=True) for matrix in (A, B, C))
+        X = torch.from_numpy(np.stack([solve_sylvester(*parts) for parts in zip(*stacks, strict=True)])).to(C)
+        ctx.save_for_backward(A, B, X)
+        return X
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        A, B, X = ctx.saved_tensors
+        pulled = _Schur.apply(A.mH, B.mH, grads[0].nan_to_num())
+        return -pulled @ X.mH, -X.mH @ pulled, pulled
+
+
+class _Spectra:
+    """The eigenvectors of A and B, in which X ↦ AX + XB is a multiplication by λᵢ + μⱼ."""
+
+    def __init__(self, A: Tensor, B: Tensor, mirrored: bool) -> None:
+        a, U, inverse_U = _diagonalise(A.detach().to(torch.promote_types(A.dtype, torch.float64)))
+        if mirrored:
+            b, V, inverse_V = a.conj(), inverse_U.mH, U.mH
+        else:
+            b, V, inverse_V = _diagonalise(B.detach().to(torch.promote_types(B.dtype, torch.float64)))
+        sums = a[..., :, None] + b[..., None, :]
+        self.parts = U, inverse_U, V, inverse_V, sums.reciprocal()
+        floor = 8 * torch.finfo(A.dtype).eps * (frobenius(A) + frobenius(B)).detach()
+        regular = sums.abs().amin((-2, -1)) > floor
+        self.log_volume = sums.abs().log().sum((-2, -1)).where(regular, math.nan)
+        self.rank = None
+
+
+def _solve(A: Tensor, B: Tensor, parts: Any, target: Tensor) -> Tensor:
+    """X with AX + XB = target, refined until rounding error.
+
+    The refinement repairs the error of the eigenvectors, and carries the gradient.
+    """
+    U, inverse_U, V, inverse_V, reciprocals = parts
+    eps = torch.finfo(A.dtype).eps
+    scale = (frobenius(A) + frobenius(B)).detach()
+    x, residual = None, target
+    for iteration in range(_REFINEMENTS):
+        change = U @ (reciprocals * (inverse_U @ residual.to(U.dtype) @ V)) @ inverse_V
+        change = (change if target.is_complex() else change.real).to(target.dtype)
+        x = change if x is None else x + change
+        residual = target - A @ x - x @ B
+        rough = ~(frobenius(residual.detach()) <= 8 * eps * scale * frobenius(x.detach()))
+        if not rough.any() and (iteration >= 2 or not residual.requires_grad):
+            return x
+    assert x is not None
+    rough &= frobenius(target.detach()).isfinite()
+    if not rough.any():
+        return x
+    hard = (matrix.expand(*rough.shape, -1, -1)[rough] for matrix in (A, B, target))
+    return x.masked_scatter(rough[..., None, None], _Schur.apply(*hard))
+
+
+class _SylvesterError(ErrorFunction):
+    """E = AX + XB − C."""
+
+    is_residual = True
+
+    def __init__(self, shape: tuple[int, ...], mirrored: bool) -> None:
+        super().__init__(shape)
+        self.mirrored = mirrored
+
+    def _spectra(self, c: Coefficients) -> _Spectra:
+        if OPERATOR not in c.factors:
+            c.factors[OPERATOR] = _Spectra(c["A"], c["B"], self.mirrored)
+        return c.factors[OPERATOR]
+
+    def check(self, c: Coefficients, states: States) -> None:
+        if (singular := self._spectra(c).log_volume.isnan()).any():
+            raise InputError(
+                f"The equation is singular at t = {c.t[singular.nonzero()[0, 0]]:.6g}: an eigenvalue of A and one of "
+                f"{'its transpose' if self.mirrored else 'B'} sum to zero, so it has no unique solution. "
+                "GNN finds a least-squares one."
+            )
+
+    def watch(self, c: Coefficients) -> None:
+        self._spectra(c)
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        return c["A"] @ states["Y"] + states["Y"] @ c["B"] - c["C"]
+
+    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+        return *with_rates(c), *self._spectra(c).parts
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        (A, B, C, dA, dB, dC), X = frame[:6], states["Y"]
+        return _solve(A, B, frame[6:], drive(A @ X + X @ B - C) - dA @ X - X @ dB + dC)
+
+    def invertible(self, c: Coefficients, states: States) -> bool:
+        return True
+
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
+        return _solve(c["A"], c["B"], self._spectra(c).parts, c["C"] if error is None else c["C"] + error)
+
+
+class Sylvester(Problem):
+    """A(t) X + X B(t) = C(t), as in SciPy. Its residual is ‖AX + XB − C‖, and the default start is 0.
+
+    Args:
+        A: a signal, (*batch, n, n).
+        B: (*batch, k, k). No eigenvalue of A may be minus one of B.
+        C: (*batch, n, k), the shape of X.
+
+    >>> tz.Sylvester([["1 + t"]], [[1.0]], [[6.0]]).solution(1.0)
+    tensor([[2.]], dtype=torch.float64)
+    """
+
+    A: Signal
+
+    def __init__(self, A: Any, B: Any, C: Any) -> None:
+        super().__init__(A=as_signal(A, "A"), B=as_signal(B, "B"), C=as_signal(C, "C"))
+        A, B, C = self.signals.values()
+        n, k = self.shape = C.shape[-2:]
+        if A.shape[-2:] != (n, n) or B.shape[-2:] != (k, k):
+            raise InputError(
+                f"C is {size_of(C)}, so AX + XB = C needs A to be {n} x {n} and B to be {k} x {k}; "
+                f"A is {size_of(A)} and B is {size_of(B)}."
+            )
+
+    def error_function(self) -> _SylvesterError:
+        return _SylvesterError(self.shape, isinstance(self, Lyapunov))
+
+    def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
+        return self.error_function().error(c, {"Y": y})
+
+    def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
+        error = self.mismatch(c, y)
+        return c["A"].mH @ error + error @ c["B"].mH
+
+    def modes(self, c: Coefficients) -> Gram:
+        homogeneous = Coefficients(c.t, {**c.values, "C": c["C"].new_zeros(())})
+        return Gram(functools.partial(self.gradient, homogeneous))
+
+    def scale(self, c: Coefficients) -> Tensor:
+        return frobenius(c["C"]) / (frobenius(c["A"]) + frobenius(c["B"]))
+
+    def direct(self, c: Coefficients) -> Tensor:
+        function = self.error_function()
+        function.check(c, {})
+        return function.recover(c, {}, None)
+
+
+class Lyapunov(Sylvester):
+    """A(t) X + X A(t)ᵀ = Q(t), as in SciPy; MATLAB's lyap has the opposite sign of Q.
+
+    Args:
+        A: a signal, (*batch, n, n).
+        Q: (*batch, n, n).
+
+    >>> tz.Lyapunov([["-1 - t"]], [[-4.0]]).solution(1.0)
+    tensor([[1.]], dtype=torch.float64)
+    """
+
+    def __init__(self, A: Any, Q: Any) -> None:
+        Problem.__init__(self, A=as_signal(A, "A"), Q=as_signal(Q, "Q"))
+        A, Q = self.signals.values()
+        self.shape, self.names = Q.shape[-2:], ["A", "B", "C"]
+        if len({*A.shape[-2:], *self.shape}) > 1:
+            raise InputError(f"A and Q must be square and of one size; A is {size_of(A)} and Q is {size_of(Q)}.")
+
+    def assemble(self, parts: dict[str, Tensor], one: int) -> dict[str, Tensor]:
+        return {"A": parts["A"], "B": parts["A"].mH, "C": parts["Q"]}

@@ -1,0 +1,1 @@
+"""The ways from a network's start to its trajectory."""

@@ -1,0 +1,1 @@
+"""Solving one sample ahead, for data that arrive one sample at a time."""
