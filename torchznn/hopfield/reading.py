@@ -8,29 +8,36 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
-from torchznn.core.io.files import PathLike, existing_file, read_arrays, read_yaml
-from torchznn.core.io.table import read_matrix
+from torchznn.core.io.files import PathLike, existing_file, read_arrays
+from torchznn.core.io.named import is_workspace, pick, read_named
+from torchznn.core.io.table import finite_numbers, read_matrix
 from torchznn.core.tensors import choice
 from torchznn.hopfield.states import as_states
 
-_NAMES = {"weights": ("weights", "w"), "thresholds": ("thresholds", "threshold", "theta")}
+_NAMES = ("weights", "thresholds")
+_ALIASES = {"W": "weights", "threshold": "thresholds", "theta": "thresholds"}
 
 
-def _keys(found: dict[str, Any], file: Path) -> dict[str, str]:
-    """What the file calls the weights and the thresholds, as far as it has them."""
-    keys = {}
-    for name, spellings in _NAMES.items():
-        matches = [key for key in found if key.strip().lower() in spellings]
-        if len(matches) > 1:
-            raise InputError(f"{file} gives the {name} twice, as {matches[0]} and {matches[1]}; keep one.")
-        if matches:
-            keys[name] = matches[0]
-    return keys
-
-
-def _as_stored(file: Path, key: str | None, stored: np.ndarray) -> np.ndarray:
-    # Numbers that were rounded to float32 must say so, or their rounding would break ties.
-    return read_matrix(file, key).astype(np.float32 if stored.dtype == np.float32 else np.float64)
+def _from_workspace(file: Path, name: str | None) -> dict[str, np.ndarray]:
+    arrays = read_arrays(file)
+    if name is None:
+        found = pick(arrays, _NAMES, file, aliases=_ALIASES, ignore_others=True)
+    else:
+        aliases = {alias: proper for alias, proper in _ALIASES.items() if proper == "thresholds"}
+        found = pick(arrays, ["thresholds"], file, aliases=aliases, ignore_others=True)
+    others = [array for array in arrays.values() if array is not found.get("thresholds")]
+    if name in arrays:
+        found["weights"] = arrays[name]
+    elif name is None and len(others) == 1:
+        found["weights"] = others[0]
+    if "weights" not in found:
+        raise InputError(
+            f"{file} holds {', '.join(arrays):.300}; say with name= (hopfield.name= in a command) which is the weights."
+        )
+    # MATLAB stores numbers and vectors as matrices.
+    if "thresholds" in found:
+        found["thresholds"] = found["thresholds"].squeeze()
+    return {part: finite_numbers(values, f"The array of {part} in {file}") for part, values in found.items()}
 
 
 def read_network(path: PathLike, name: str | None = None) -> dict[str, Any]:
@@ -38,25 +45,10 @@ def read_network(path: PathLike, name: str | None = None) -> dict[str, Any]:
     file = existing_file(path)
     suffix = file.suffix.lower()
     if suffix in (".yaml", ".yml", ".json"):
-        content = read_yaml(file)
-        keys = _keys(content, file)
-        if "weights" not in keys or len(keys) < len(content):
-            raise InputError(f"{file} must hold weights, and perhaps thresholds; it holds {', '.join(content):.300}.")
-        return {part: content[key] for part, key in keys.items() if content[key] not in ("", "~", "null")}
-    if suffix not in (".npz", ".mat"):
-        weights = read_matrix(file)
-        return {"weights": _as_stored(file, None, np.load(file, mmap_mode="r")) if suffix == ".npy" else weights}
-    arrays = read_arrays(file)
-    keys = _keys(arrays, file)
-    others = [key for key in arrays if key != keys.get("thresholds")]
-    keys["weights"] = name or keys.get("weights", others[0] if len(others) == 1 else "")
-    if keys["weights"] not in arrays:
-        raise InputError(
-            f"{file} holds {', '.join(arrays):.300}; say with name= (hopfield.name= in a command) which is the weights."
-        )
-    found = {part: _as_stored(file, key, arrays[key]) for part, key in keys.items()}
-    # MATLAB stores numbers and vectors as matrices.
-    return {part: x.squeeze() if part == "thresholds" else x for part, x in found.items()}
+        return pick(read_named(file), _NAMES, file, needed=["weights"], aliases=_ALIASES)
+    if is_workspace(file):
+        return _from_workspace(file, name)
+    return {"weights": read_matrix(file)}
 
 
 def read_patterns(path: PathLike, name: str | None = None, layout: str | None = None) -> Tensor:
@@ -72,7 +64,7 @@ def read_patterns(path: PathLike, name: str | None = None, layout: str | None = 
     [[-1.0, 1.0, 1.0], [1.0, 1.0, -1.0]]
     """
     file = existing_file(path)
-    values = torch.from_numpy(np.atleast_2d(read_matrix(file, name)))
+    values = torch.from_numpy(np.atleast_2d(read_matrix(file, name)).astype(np.float64))
     size = " x ".join(map(str, values.shape))
     if values.ndim > 3:
         raise InputError(f"{file} holds a {size} array; patterns are (P, n) or (P, height, width).")

@@ -1,29 +1,18 @@
 """A user's own A Y C = B, from formulas in YAML or from samples in .npz or .mat."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchznn.core.errors import InputError
-from torchznn.core.io.files import PathLike, existing_file, read_arrays, read_yaml
+from torchznn.core.io.files import PathLike, existing_file, read_arrays
+from torchznn.core.io.named import is_workspace, pick, read_named
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.signals.formula import Formula
 from torchznn.core.signals.sampled import Sampled
-
-
-def _by_name(found: Mapping[str, Any], names: Collection[str], needed: Collection[str], file: Path) -> dict[str, Any]:
-    """The entries called `names`, in any letter case; an exact match wins."""
-    picked = {}
-    for name in names:
-        matches = [name] if name in found else [key for key in found if key.lower() == name.lower()]
-        if matches:
-            picked[name] = found[matches[0]]
-        elif name in needed:
-            raise InputError(f"{file} has no {name}; it holds {', '.join(found):.300}. It needs {', '.join(needed)}.")
-    return picked
 
 
 def _time_first(name: str, array: np.ndarray, length: int, matlab: bool, file: Path) -> np.ndarray:
@@ -48,7 +37,7 @@ def _time_first(name: str, array: np.ndarray, length: int, matlab: bool, file: P
 def read_samples(path: PathLike, needed: Collection[str] = ("t", "A", "B")) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The times (T,), and those of A, B and C that the file has, each (T, rows, columns) or a constant matrix."""
     file = existing_file(path)
-    arrays = _by_name(read_arrays(file), ("t", "A", "B", "C"), needed, file)
+    arrays = pick(read_arrays(file), ("t", "A", "B", "C"), file, needed=needed, ignore_others=True)
     times = arrays.pop("t")
     if times.dtype.kind not in "iuf" or times.size != max(times.shape, default=0):
         raise InputError(f"t in {file} must be a vector of times; it has shape {times.shape} and type {times.dtype}.")
@@ -87,17 +76,12 @@ def _refuse_other_notations(file: Path) -> None:
 def read_coefficients(path: PathLike) -> dict[str, Any]:
     """A, B and perhaps C, from a YAML file of formulas, or in an .npz or .mat file of samples."""
     file = existing_file(path)
-    if file.suffix.lower() in (".npz", ".mat"):
+    if is_workspace(file):
         times, matrices = read_samples(path)
         return {k: Sampled(times, x, name=k) if x.ndim == 3 else x for k, x in matrices.items()}
     if file.suffix.lower() not in (".yaml", ".yml", ".json", ".txt"):
         raise InputError(f"{file} must be a .yaml file of formulas, or an .npz or .mat file of samples.")
-    content, names = read_yaml(file), ("A", "B", "C", "breakpoints")
-    if unknown := [key for key in content if key.lower() not in map(str.lower, names)]:
-        raise InputError(f"{file} has the unknown entry {unknown[0]!r}; it may hold {', '.join(names)}.")
-    if len({key.lower() for key in content}) < len(content):
-        raise InputError(f"{file} gives a matrix twice, in upper and in lower case; keep one.")
-    entries = {k: x for k, x in _by_name(content, names, "AB", file).items() if k in "AB" or x not in ("", "null", "~")}
+    entries = pick(read_named(file), ("A", "B", "C", "breakpoints"), file, needed=("A", "B"))
     breakpoints = Formula(entries.pop("breakpoints", None) or ["0"], "breakpoints")(0.0).reshape(-1).tolist()
     _refuse_other_notations(file)
     for name, rows in entries.items():

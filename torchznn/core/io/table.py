@@ -221,8 +221,16 @@ def read_table(path: PathLike) -> Table:
     return table
 
 
+def finite_numbers(array: np.ndarray, what: str) -> np.ndarray:
+    """An array of finite real numbers as float64, or as float32 if it was stored so."""
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise InputError(f"{what} must hold finite real numbers.")
+    # Numbers that were rounded to float32 must say so, or their rounding would break a Hopfield network's ties.
+    return array if array.dtype == np.float32 else array.astype(np.float64)
+
+
 def read_matrix(path: PathLike, name: str | None = None) -> np.ndarray:
-    """The finite real numbers of a file as float64: (rows, columns) from text, and as stored from the other formats.
+    """The finite real numbers of a file: (rows, columns) from text, and as stored from the other formats.
 
     Titles, a header and a first column of labels are left out. `name` picks an array of a .mat or .npz file.
 
@@ -240,10 +248,7 @@ def read_matrix(path: PathLike, name: str | None = None) -> np.ndarray:
         if len(chosen) != 1:
             wanted = f"one array named {name!r}" if name else "one array of numbers"
             raise InputError(f"{file} must hold {wanted}; it holds {', '.join(arrays) or 'none'}.")
-        matrix = arrays[chosen[0]]
-        if matrix.dtype.kind == "c" or not np.isfinite(matrix).all():
-            raise InputError(f"{chosen[0]} in {file} must hold finite real numbers.")
-        return matrix.astype(np.float64)
+        return finite_numbers(arrays[chosen[0]], f"{chosen[0]} in {file}")
     table = _read_text(file)
     columns = list(range(len(table.cells)))
     # pandas and R write row labels under an empty name.
