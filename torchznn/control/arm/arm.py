@@ -69,7 +69,7 @@ class Arm(Chain):
 
     @classmethod
     def from_urdf(cls, path: PathLike, end_link: str | None = None, root_link: str | None = None) -> "Arm":
-        """The chain between two links of a URDF file, with its limits. It needs the `urdf` extra.
+        """The chain between two links of a URDF file, with its limits.
 
         Args:
             path: the file. Its meshes need not exist.

@@ -1,6 +1,7 @@
 """A serial chain of joints: its description, its limits, and the constants of its kinematics."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from torchznn.core.errors import InputError
 from torchznn.core.tensors import as_tensor
 
 MAX_JOINTS = 1000
+# A follower's limits that leave its leader less than this share of its range were not written for that coupling.
+LEAST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Joint:
         lower: its least position.
         upper: its greatest position.
         max_velocity: its greatest speed.
-        mimic: (name, multiplier, offset), if its position is multiplier · that joint's + offset.
+        mimic: (leader, multiplier, offset), if its position is multiplier · the leader's + offset. The leader is
+            a name, or a `Joint`, which need not lie in the chain and brings its limits.
 
     >>> from torchznn.control.arm import Joint
     >>> tz.Arm([Joint("lift", "prismatic"), Joint("tip", "fixed", xyz=(1, 0, 0))]).position([0.5]).tolist()
@@ -46,7 +50,7 @@ class Joint:
     lower: float = -math.inf
     upper: float = math.inf
     max_velocity: float = math.inf
-    mimic: tuple[str, float, float] | None = None
+    mimic: "tuple[str | Joint, float, float] | None" = None
 
     def __post_init__(self) -> None:
         if self.kind not in ("revolute", "prismatic", "fixed"):
@@ -98,10 +102,12 @@ class Chain(nn.Module):
         moving = [joint for joint in joints if joint.kind != "fixed"]
         if not 0 < len(moving) <= MAX_JOINTS:
             raise InputError(f"An arm needs 1 to {MAX_JOINTS} joints that move; this one has {len(moving)}.")
+        if len({joint.name for joint in moving}) < len(moving):
+            raise InputError("Two of the joints that move share a name; give each its own.")
         links = _links(joints)
         terms = np.stack([_motion(joint.kind) @ link for joint, link in zip(moving, links[1:], strict=True)])
         sliding = np.array([joint.kind == "prismatic" for joint in moving])
-        self.joint_names, coupling, limits = _couple(moving)
+        self.joint_names, coupling, limits = _couple(joints)
         #: The length of the arm from its first joint on, which makes distances comparable with angles.
         self.reach = float(np.linalg.norm(links[1:, :3, 3], axis=1).sum()) or 1.0
         buffers = {
@@ -160,20 +166,63 @@ class Chain(nn.Module):
             )
 
 
-def _couple(moving: Sequence[Joint]) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """The free joints' names, the map from (their positions, 1) to every joint's, and their limits (3, n)."""
-    leads = [joint.mimic or (joint.name, 1.0, 0.0) for joint in moving]
-    names = list(dict.fromkeys(name for name, _, _ in leads))
-    coupling = np.zeros((len(names) + 1, len(moving)))
-    limits = np.tile([[-np.inf], [np.inf], [np.inf]], len(names))
-    followers = {joint.name for joint in moving if joint.mimic}
-    for column, (joint, (name, factor, offset)) in enumerate(zip(moving, leads, strict=True)):
-        if name in followers:
-            raise InputError(f"Joint {joint.name} mimics {name}, which mimics a joint itself; name a free joint.")
-        index = names.index(name)
-        coupling[index, column], coupling[-1, column] = factor, offset
-        if factor:
-            ends = (np.array([joint.lower, joint.upper]) - offset)[:: 1 if factor > 0 else -1] / factor
-            limits[0, index] = np.maximum(limits[0, index], ends[0])
-            limits[1:, index] = np.minimum(limits[1:, index], [ends[1], joint.max_velocity / abs(factor)])
-    return names, coupling, limits
+def _lead(joint: Joint, chain: dict[str, Joint]) -> list[tuple[Joint, float, float]]:
+    """The joint, its leader, that one's leader and so on to a free joint, each as factor · the free one's + offset."""
+    line = [joint]
+    while line[-1].mimic and line[-1].kind != "fixed":
+        leader = line[-1].mimic[0]
+        if isinstance(leader, str):
+            leader = chain.get(leader) or Joint(leader)
+        if any(leader.name == member.name for member in line):
+            raise InputError(f"Joint {leader.name} mimics itself, directly or through others.")
+        line.append(leader)
+    factor, offset = float(line[-1].kind != "fixed"), 0.0
+    members = [(line[-1], factor, offset)]
+    for follower in reversed(line[:-1]):
+        assert follower.mimic is not None
+        _, multiplier, shift = follower.mimic
+        factor, offset = multiplier * factor, multiplier * offset + shift
+        members.append((follower, factor, offset))
+    return members[::-1]
+
+
+def _narrowed(limits: np.ndarray, free: Joint, follower: Joint, factor: float, offset: float) -> np.ndarray:
+    """The free joint's (lower, upper, speed), such that a follower keeps to its own limits too."""
+    lower, upper, speed = limits
+    speed = min(speed, follower.max_velocity / abs(factor))
+    ends = (np.array([follower.lower, follower.upper]) - offset)[:: 1 if factor > 0 else -1] / factor
+    least, most = max(lower, ends[0]), min(upper, ends[1])
+    # Files often give a mirrored finger its leader's limits unmirrored, or none. Kept to, they would freeze both.
+    own = min(free.upper - free.lower, ends[1] - ends[0])
+    if free.lower < free.upper and (most <= least or most - least < LEAST_SHARE * own < math.inf):
+        warnings.warn(
+            f"The limits [{follower.lower:g}, {follower.upper:g}] of joint {follower.name} would leave {free.name}, "
+            "which it mimics, almost no room to move, so they are not used.",
+            stacklevel=2,
+        )
+        return np.array([lower, upper, speed])
+    return np.array([least, most, speed] if least <= most else [lower, upper, speed])
+
+
+def _couple(joints: Sequence[Joint]) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The free joints' names, the map from (their positions, 1) to every moving joint's, and their limits (3, n)."""
+    chain = {joint.name: joint for joint in joints}
+    lines = [_lead(joint, chain) for joint in joints if joint.kind != "fixed"]
+    free = {line[-1][0].name: line[-1][0] for line in lines if line[-1][0].kind != "fixed"}
+    if not free:
+        raise InputError("An arm needs joints that move; all of this one's mimic a fixed joint.")
+    names = list(free)
+    coupling = np.zeros((len(names) + 1, len(lines)))
+    limits = np.array([[joint.lower, joint.upper, joint.max_velocity] for joint in free.values()], dtype=float)
+    for column, line in enumerate(lines):
+        _, factor, offset = line[0]
+        coupling[-1, column] = offset
+        leader = line[-1][0]
+        if leader.kind == "fixed":
+            continue
+        index = names.index(leader.name)
+        coupling[index, column] = factor
+        for follower, factor, offset in line[:-1]:
+            if factor:
+                limits[index] = _narrowed(limits[index], leader, follower, factor, offset)
+    return names, coupling, limits.T
