@@ -45,7 +45,10 @@ def cast(value: Tensor, dtype: torch.dtype, device: torch.device | None = None) 
 def _stack(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.layout == torch.strided else value.to_dense()
-    if isinstance(value, list | tuple) and holds_tensor(value):
+    if isinstance(value, np.ma.MaskedArray):
+        # What lies under a mask is a filler, such as -9999.
+        return _stack(np.where(value.mask, np.nan, value.data) if np.ma.is_masked(value) else value.data)
+    if isinstance(value, list | tuple) and _holds(value, (Tensor, np.ma.MaskedArray)):
         parts = [_stack(part) for part in value]
         device = placement(*parts)[1]
         return torch.stack([part.to(device) for part in parts])
@@ -53,8 +56,18 @@ def _stack(value: Any) -> Tensor:
     return torch.from_numpy(np.array(value, order="C"))
 
 
+def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, kinds)
+    # A long list of numbers has one or two types, and looking at those is quicker than looking at each number.
+    found = set(map(type, value))
+    if any(issubclass(kind, kinds) for kind in found):
+        return True
+    return any(issubclass(kind, list | tuple) for kind in found) and any(_holds(part, kinds) for part in value)
+
+
 def holds_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(holds_tensor, value)))
+    return _holds(value, (Tensor,))
 
 
 def as_tensor(

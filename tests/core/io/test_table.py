@@ -4,8 +4,8 @@ import pytest
 from scipy import io
 
 import torchznn as tz
-from torchznn.core.io import csv_parse
 from torchznn.core.io.table import read_matrix, read_table
+from torchznn.core.io.text import MAX_TEXT_BYTES
 
 VALUES = [[0, 1, 0.5], [0.1, -1, 1234.5], [0.2, 0, -0.25], [0.3, 2, 3]]
 ROWS = "0,1,0.5\n0.1,-1,1234.5\n0.2,0,-0.25\n0.3,2,3\n"
@@ -25,6 +25,10 @@ def each_line(change, text=CLEAN):
 SAVED = {
     "clean": CLEAN,
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "zero bytes at the end": CLEAN + "\0" * 512,
+    "a comma in brackets": "t,u (V, dc),y\n" + ROWS,
+    "rules": "#####\n" + CLEAN + "#####\n",
     "cr": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.strip(),
     "semicolons": CLEAN.replace(",", ";"),
@@ -100,7 +104,7 @@ def test_a_short_row_between_spaces_is_not_shifted():
         (CLEAN.replace("1234.5", "1,234.5"), "line 3.*more cells than the 3"),
         (CLEAN.replace("0,1,0.5", "0,1,1,000.5"), "line 2.*more cells than the 3"),
         ("t,u,y\n", "no rows of numbers"),
-        (CLEAN.encode("utf-16"), "CSV UTF-8"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not text"),
         ("", "is empty"),
     ],
 )
@@ -191,7 +195,7 @@ def test_pickled_and_damaged_files_are_refused():
 
 def test_limits():
     with open("huge.csv", "wb") as file:
-        file.truncate(csv_parse.MAX_TEXT_BYTES + 2**20)
+        file.truncate(MAX_TEXT_BYTES + 2**20)
     with pytest.raises(tz.InputError, match="the limit is 1,024 MiB"):
         read_table("huge.csv")
     with pytest.raises(tz.InputError, match="the limit is 20,000"):

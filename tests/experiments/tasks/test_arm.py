@@ -91,7 +91,7 @@ def test_unused_columns_are_mentioned():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("0,1,2\n1,2,3\n", "3 columns without names"),
+        ("0,2,2\n1,2,3\n", "3 columns without names"),
         ("a,b\n0,1\n1,2\n", "needs columns named"),
         ("t,x,y\n0,1,2\n", "one waypoint"),
         ("t,x,y\n0,1,2\n0,2,3\n", "line 3: the time must increase"),

@@ -11,8 +11,9 @@ from scipy.spatial.transform import Rotation
 
 from torchznn.control.arm.geometry import poses
 from torchznn.core.errors import InputError
+from torchznn.core.io.columns import Table
 from torchznn.core.io.files import PathLike
-from torchznn.core.io.table import Table, read_table
+from torchznn.core.io.table import CONVINCING_ROWS, read_table
 
 _LENGTHS = {"m": 1.0, "cm": 1e-2, "mm": 1e-3}
 _ANGLES = {"rad": 1.0, "deg": math.pi / 180}
@@ -51,6 +52,8 @@ def read_waypoints(path: PathLike, duration: float) -> tuple[np.ndarray, torch.T
     columns = _columns(table)
     for note in table.notes:
         warnings.warn(note, stacklevel=2)
+    if table.cut in [index for index, _ in columns.values()] and len(table.cells[0]) > CONVINCING_ROWS:
+        warnings.warn(f"{table.file} ends without a line break, and its last number looks cut short.", stacklevel=2)
     if table.length([index for index, _ in columns.values()]) < 2:
         raise InputError(f"{table.file} holds one waypoint, and a path needs two or more.")
 
@@ -97,6 +100,8 @@ def _words(label: str) -> list[str]:
 
 def _columns(table: Table) -> dict[str, tuple[int, float | None]]:
     """For each name that the table has, its column and, if it names a unit, the factor to m, rad or s."""
+    if table.has_lost_names:
+        raise InputError(f"{table.file}: {table.advice}")
     if all(name.isdecimal() for name in table.names) or len({labels[-1] for labels in table.labels}) == 1:
         if len(table.names) != 4:
             raise InputError(

@@ -1,87 +1,258 @@
 """Delimited text: which lines are data, handed to pandas to parse."""
 
+import dataclasses
 import io
+import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchznn.core.errors import InputError
-from torchznn.core.io.csv_sniff import MISSING, SAMPLE_LINES, SPACES, find_layout, is_comment, is_text, is_value, split
-from torchznn.core.io.files import existing_file, reading
+from torchznn.core.io.columns import MAX_COLUMNS, Table, require_columns
+from torchznn.core.io.csv_cells import (
+    COMMENT_MARKS,
+    MISSING,
+    cells_of,
+    has_lost_cell,
+    is_comment,
+    is_error,
+    is_text,
+    is_value,
+    split,
+)
+from torchznn.core.io.csv_sniff import SAMPLE_LINES, Layout, find_layout
+from torchznn.core.io.dialect import INFER, SPACES, Dialect
+from torchznn.core.io.files import reading
+from torchznn.core.io.text import UNREADABLE
 
-MAX_TEXT_BYTES = 2**30
-MAX_COLUMNS = 20_000
-
-
-def parse(file: Path) -> tuple[list[list[str]], list[np.ndarray], np.ndarray, str, list[str]]:
-    """The columns' labels and cells, the line of each row, the decimal mark, and notes on what was left out."""
+if TYPE_CHECKING:
     import pandas as pd
 
-    with reading(file, "text"):
-        lines = existing_file(file, MAX_TEXT_BYTES).read_text("utf-8-sig", errors="replace").split("\n")
-    if any("\0" in line for line in lines[:100]):
-        raise InputError(f"{file} is not UTF-8 text, a .mat, an .npz or an .npy file. Save it as 'CSV UTF-8'.")
-    filled = np.flatnonzero([bool(line.strip(' \t,;|"\x1a\xa0')) for line in lines])
+MAX_LINE = 50 * MAX_COLUMNS
+# The rows above the last that show how long its cells should be.
+PRECEDENT_ROWS = 100
+
+
+@dataclasses.dataclass
+class _Text:
+    """A file's lines, numbered from 0, and how they split into cells."""
+
+    file: Path
+    lines: list[str]
+    layout: Layout
+
+    def cells(self, line: int) -> list[str]:
+        return cells_of(self.lines[line], self.layout.separator)
+
+    def quote(self, line: int) -> str:
+        return f"{line + 1}, {self.lines[line]!r:.60},"
+
+    def is_like_data(self, line: int) -> bool:
+        cells = cells_of(self.lines[line].lstrip("#%/ ").replace('"', ""), self.layout.separator)
+        return abs(len(cells) - self.layout.width) <= 1 and 2 * sum(map(is_value, cells)) > len(cells)
+
+
+def parse(file: Path, content: str, dialect: Dialect) -> Table:
+    """The columns of delimited text, with notes on the lines that were left out."""
+    lines = _lines(file, content)
+    filled = _filled(file, lines, dialect)
     with reading(file, "a table"):
-        if any(len(lines[i]) > 50 * MAX_COLUMNS for i in filled[:100]):
-            raise InputError(f"{file} has a line longer than the limit of {50 * MAX_COLUMNS:,} characters.")
-        layout = find_layout([lines[i] for i in filled[:SAMPLE_LINES]])
-    kept = [i for i in filled[layout.start :].tolist() if not is_comment(lines[i])] if layout else []
-    if not layout or not kept:
-        raise InputError(f"{file} holds no rows of numbers.")
+        layout = find_layout([lines[i] for i in filled[:SAMPLE_LINES]], dialect)
+        if layout is None:
+            raise InputError(f"{file} holds no rows of numbers.")
+        text = _Text(file, lines, layout)
+        rows, notes = _data_lines(text, filled)
+        width = max([layout.width, *map(len, layout.headers.values())])
+        require_columns(file, width)
+        frame = _frame(text, rows, width)
+        if len(frame) != len(rows):
+            rows = _first_lines(text, rows)
+        if layout.separator == SPACES:
+            frame = _without_short_rows(text, rows, frame)
+        notes += _doubts_on_header(text, filled, rows, dialect)
+        cut = _cut_cell(text, rows)
+    headers = layout.headers.values()
+    table = Table(
+        file,
+        labels=[[row[i] for row in headers if i < len(row) and row[i]] or [str(i)] for i in range(width)],
+        cells=[frame[i].to_numpy() for i in frame],
+        lines=np.array(rows) + 1,
+        decimal=layout.decimal,
+        decimal_is_known=dialect.decimal is not None,
+        notes=notes,
+        cut=cut,
+    )
+    if layout.misfit is not None:
+        # A title above a table without names is no loss.
+        table.has_lost_names = layout.separator == SPACES and len(text.cells(filled[layout.misfit])) > layout.width
+        table.advice = (
+            f"Line {text.quote(filled[layout.misfit])} does not split into one name for each of the {layout.width} "
+            "columns; put quotes around names that hold spaces."
+        )
+    elif any(UNREADABLE in name for name in table.names):
+        table.advice = 'It is not UTF-8, so give its encoding, such as encoding="cp1252" for a file from Windows.'
+    if dialect.header == INFER and not layout.headers and text.cells(rows[0]) == table.names:
+        table.numbered = [text.cells(line) for line in rows[1:SAMPLE_LINES]]
+    return table
 
-    def cells_of(line: int) -> list[str]:
-        return split([lines[line]], layout.separator)[1]
 
+def _lines(file: Path, content: str) -> list[str]:
+    # A logger that loses power leaves zero bytes, at which pandas would end a number.
+    content = content.rstrip("\0")
+    if content.count("\0", 0, 200) > 2:
+        raise InputError(
+            f"{file} is not text, and its name does not end in .xlsx, .xls, .ods, .parquet, .mat, .npz, .npy, .gz, "
+            ".bz2, .xz or .zip."
+        )
+    lines = content.replace("\0", UNREADABLE).split("\n")
+    if any(len(line) > MAX_LINE for line in lines[:SAMPLE_LINES]):
+        raise InputError(f"{file} has a line longer than the limit of {MAX_LINE:,} characters.")
+    return lines
+
+
+def _filled(file: Path, lines: list[str], dialect: Dialect) -> np.ndarray:
+    """The lines that hold something, from the header on if that is given."""
+    padding = ' \t,;|"\x1a\xa0' + (dialect.sep or "")
+    filled = np.flatnonzero([bool(line.strip(padding)) for line in lines])
+    if dialect.header is None or isinstance(dialect.header, str):
+        return filled
+    # As in pandas, blank lines do not count, but rows of empty cells do.
+    counted = [i for i, line in enumerate(lines) if line.strip(" ")]
+    if dialect.header >= len(counted) or counted[dialect.header] not in filled:
+        raise InputError(f"{file} has no names in the row header={dialect.header}, counted from 0 without blank lines.")
+    return filled[filled >= counted[dialect.header]]
+
+
+def _data_lines(text: _Text, filled: np.ndarray) -> tuple[list[int], list[str]]:
+    """The lines of data, and notes on those among them that were left out."""
+    lines, width = text.lines, text.layout.width
+    body = filled[text.layout.start :].tolist()
+    marked = [i for i in body if lines[i].startswith(COMMENT_MARKS)]
+    comments = {i for i in marked if is_comment(lines[i]) and not has_lost_cell(text.cells(i), width)}
+    if width == 1 and not text.layout.headers:
+        # Rules of ##### above a single column are no cells of it.
+        first = next((i for i in body if not is_comment(lines[i])), 0)
+        comments |= {i for i in marked if i < first}
+    rows = [i for i in body if i not in comments] if comments else body
+    if not rows:
+        raise InputError(f"{text.file} holds no rows of numbers.")
     notes = []
-    if is_value(cells_of(kept[0])[0]):
+    if hidden := [i for i in sorted(comments) if i > rows[0] - 2 and text.is_like_data(i)]:
+        notes.append(
+            f"{len(hidden)} row(s) of numbers are comments and were left out: line {text.quote(hidden[0])[:-1]}."
+        )
+    if is_value(text.cells(rows[0])[0]):
         # A total or a closing remark starts with a word where the data has a number.
-        while is_text(word := cells_of(kept[-1])[0]) and re.match(r"\W*[^\W\d]{2}", word):
-            notes.append(f"Line {kept[-1] + 1}, {lines[kept.pop()]!r:.60}, is not data and was left out.")
-    blank = np.setdiff1d(np.arange(kept[0], kept[-1]), filled, assume_unique=True)
-    if layout.width == 1 and 3 * len(blank) < len(kept):
-        # In a single column, a blank line is how a spreadsheet writes an empty cell.
-        kept = sorted(kept + blank.tolist())
-    elif len(blank) and 3 * len(blank) < len(kept):
-        notes.append(f"{len(blank)} blank row(s) inside the data were skipped, the first at line {blank[0] + 1}.")
-    named = max(map(len, layout.headers), default=0)
-    width = max(named, layout.width)
-    require_columns(file, width)
+        while _is_word(text.cells(rows[-1])[0]):
+            notes.append(f"Line {text.quote(rows.pop())} is not data and was left out.")
+    blank = np.setdiff1d(np.arange(rows[0], rows[-1]), filled, assume_unique=True)
+    # Where a quarter of the lines or more are blank, that is the file's spacing.
+    if len(blank) and 3 * len(blank) < len(rows):
+        if width == 1:
+            # In a single column, a blank line is how a spreadsheet writes an empty cell.
+            rows = sorted(rows + blank.tolist())
+        else:
+            notes.append(f"{len(blank)} blank row(s) inside the data were skipped, the first at line {blank[0] + 1}.")
+    return rows, notes
+
+
+def _is_word(cell: str) -> bool:
+    return is_text(cell) and not is_error(cell) and bool(re.match(r"\W*[^\W\d]{2}", cell))
+
+
+def _frame(text: _Text, rows: Sequence[int], width: int) -> "pd.DataFrame":
+    import pandas as pd
+
+    separator, decimal = text.layout.separator, text.layout.decimal
     # Empty cells at the end of a line are dropped, so that only a row with too many values is too long.
-    ending = " \t" + layout.separator
-    body = "\n".join([lines[i].rstrip(ending) for i in kept]) + "\n"
+    ending = " \t" + separator
+    body = "\n".join([text.lines[i].rstrip(ending) for i in rows]) + "\n"
     if '""\n' in body:
-        body = re.sub(rf'(?<=[^{ending}"])("?)(?:[{ending}]++"")++[{ending}]*+$', r"\1", body, flags=re.M)
-    with reading(file, "a table"):
-        try:
-            if len(cells_of(kept[0])) > width:
-                raise pd.errors.ParserError("Expected fewer fields in line 1")
-            frame = pd.read_csv(
-                io.BytesIO(body.encode()),
-                sep=r"\s+" if layout.separator == SPACES else layout.separator,
-                decimal=layout.decimal if layout.separator != layout.decimal else ".",
-                names=range(width),
-                na_values=MISSING,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                low_memory=False,
+        ends = re.escape(ending)
+        body = re.sub(rf'(?<=[^{ends}"])("?)(?:[{ends}]++"")++[{ends}]*+$', r"\1", body, flags=re.M)
+    # Before 3.1, pandas changes the last digits of long numbers unless it is told not to.
+    rounds = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+    try:
+        if len(text.cells(rows[0])) > width:
+            raise pd.errors.ParserError("Expected fewer fields in line 1")
+        return pd.read_csv(
+            io.BytesIO(body.encode()),
+            sep=r"\s+" if separator == SPACES else separator,
+            decimal=decimal if separator != decimal else ".",
+            names=range(width),
+            na_values=MISSING,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
+            **({"float_precision": "round_trip"} if rounds else {}),
+        )
+    except pd.errors.ParserError as error:
+        if match := re.search(r"fields in line (\d+)", str(error)):
+            line, flaw = rows[int(match[1]) - 1], f"has more cells than the {width} of the other rows"
+        elif match := re.search(r"inside string starting at row (\d+)", str(error)):
+            line, flaw = rows[int(match[1])], "opens a quote that is never closed"
+        else:
+            raise
+        raise InputError(f"{text.file}, line {line + 1}: {text.lines[line]!r:.80} {flaw}.") from None
+
+
+def _first_lines(text: _Text, rows: Sequence[int]) -> list[int]:
+    """The line on which each row starts, where quoted cells run over several."""
+    starts = [0, *split([text.lines[i] for i in rows], text.layout.separator)]
+    for start, stop in itertools.pairwise(starts):
+        for line in rows[start + 1 : stop]:
+            if text.is_like_data(line) and len(text.lines[line].split(text.layout.separator)) >= text.layout.width:
+                raise InputError(
+                    f"{text.file}, line {text.quote(rows[start])} opens a quote that takes in line {line + 1}, "
+                    "which looks like a row of data. Close the quote or remove it."
+                )
+    return [rows[start] for start in starts[:-1]]
+
+
+def _without_short_rows(text: _Text, rows: Sequence[int], frame: "pd.DataFrame") -> "pd.DataFrame":
+    """Spaces do not show which cell of a short row is the empty one, so none of its cells can be placed."""
+    import pandas as pd
+
+    short = [len(text.lines[i].split()) < text.layout.width for i in rows]
+    return frame.mask(pd.Series(short), axis=0) if any(short) else frame
+
+
+def _doubts_on_header(text: _Text, filled: np.ndarray, rows: Sequence[int], dialect: Dialect) -> list[str]:
+    layout = text.layout
+    notes = []
+    for line, cells in layout.headers.items():
+        given = line == 0 and dialect.header != INFER
+        # Whole numbers may be names; beside one word, others are more likely readings.
+        readings = [cell for cell in cells if is_value(cell) and not cell.isdecimal()]
+        if line == max(layout.headers) and readings and len(cells) >= layout.width and not given:
+            notes.append(f"Line {text.quote(filled[line])} was taken for a header, not for data.")
+    if layout.headers and layout.separator != SPACES:
+        line = min(layout.headers)
+        most = max(text.lines[i].count(layout.separator) + 1 for i in rows[:SAMPLE_LINES])
+        if len(layout.headers[line]) > most:
+            notes.append(
+                f"Line {text.quote(filled[line])} has more names than the rows have cells, and they were matched from "
+                f"the left. If a name holds {layout.separator!r}, put quotes around it."
             )
-        except pd.errors.ParserError as error:
-            if not (match := re.search(r"fields in line (\d+)", str(error))):
-                raise
-            line = kept[int(match[1]) - 1]
-            raise InputError(
-                f"{file}, line {line + 1}: {lines[line]!r:.80} has more cells than the {width} of the other rows."
-            ) from None
-    if layout.separator == SPACES:
-        # Spaces do not show which cell of a short row is the empty one.
-        short = [len(lines[i].split()) < layout.width for i in kept[: len(frame)]]
-        frame = frame.mask(pd.Series(short), axis=0) if any(short) else frame
-    labels = [[row[i] for row in layout.headers if i < len(row) and row[i]] or [str(i)] for i in range(width)]
-    return labels, [frame[i].to_numpy() for i in frame], np.array(kept) + 1, layout.decimal, notes
+    return notes
 
 
-def require_columns(file: Path, count: int) -> None:
-    if count > MAX_COLUMNS:
-        raise InputError(f"{file} has {count:,} columns, and the limit is {MAX_COLUMNS:,}.")
+def _cut_cell(text: _Text, rows: Sequence[int]) -> int | None:
+    """The column of the file's last cell, if there are signs that the file ends in the middle of it."""
+    last = text.lines[-1]
+    if rows[-1] != len(text.lines) - 1 or len(rows) < 2 or last.endswith((text.layout.separator, " ", '"')):
+        return None
+    cells = text.cells(rows[-1])
+    column = len(cells) - 1
+    above = [row for row in map(text.cells, rows[-1 - PRECEDENT_ROWS : -1]) if len(row) > column]
+    if not above:
+        return None
+    if all(len(row) > len(cells) for row in above):
+        return column
+    for size in (lambda cell: len(cell.lstrip("+-")), lambda cell: len("".join(re.split("[.,]", cell)[1:]))):
+        if all(size(row[column]) > size(cells[column]) for row in above if row[column] not in MISSING):
+            return column
+    return None

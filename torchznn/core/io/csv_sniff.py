@@ -1,122 +1,180 @@
 """Where the table is in a text file: its separator, its decimal mark, its header and its rows. pandas parses them."""
 
-import csv
 import dataclasses
 import re
 import statistics
 from collections.abc import Callable, Sequence
 
-SPACES = " "
+from torchznn.core.io.csv_cells import (
+    NUMBER,
+    THOUSANDS,
+    cells_of,
+    has_lost_cell,
+    is_comment,
+    is_error,
+    is_text,
+    is_value,
+    join_brackets,
+    split,
+)
+from torchznn.core.io.dialect import INFER, SPACES, Dialect
+
 SEPARATORS = ("\t", ";", "|", ",", SPACES)
 SAMPLE_LINES = 1000
-MISSING = {"", "-", "--", "?", "NA", "na", "N/A", "n/a", "#N/A", "#NV", "<NA>", "None", "none", "NULL", "null"}
-MISSING |= {"NaN", "nan", "NAN", "-NaN", "-nan"}
-
-# 1,234 may be a little over one or over a thousand.
-THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-_NUMBER = re.compile(r"[-+−]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+−]?\d+)?|inf(inity)?)", re.I)
-_CLOCK = r"\d\d?:\d\d(:\d\d)?([.,]\d+)?\s?([ap]m)?\s?(z|utc|[-+]\d\d:?\d\d)?"
-_STAMP = re.compile(rf"\d{{1,4}}([-/.])(\d\d?|[a-z]{{3}})\1\d{{1,4}}(,?[ T]{_CLOCK})?|{_CLOCK}", re.I)
+_WIDE_GAP = re.compile(r"\s{2,}|\t|, ")
 
 
 @dataclasses.dataclass
 class Layout:
-    """`headers` are the rows of names and units, `start` is the first line of data, and `width` its usual length."""
+    """Lines are counted from 0 among those that are not blank."""
 
     separator: str
     decimal: str
-    headers: list[list[str]]
-    start: int
-    width: int
+    headers: dict[int, list[str]]  # the rows of names and of units, by their line
+    start: int  # the first line of data
+    width: int  # its usual number of cells
+    misfit: int | None = None  # a line of names that cannot be matched to the columns
 
 
-def is_value(cell: str) -> bool:
-    return len(cell) < 100 and bool(_NUMBER.fullmatch(cell) or _STAMP.fullmatch(cell))
+def find_layout(lines: Sequence[str], dialect: Dialect) -> Layout | None:
+    """The layout of a file's lines, none of them blank; None if they hold no numbers.
+
+    If the `dialect` gives a header, that is the first of the lines.
+    """
+    sample = lines[:SAMPLE_LINES]
+    below = sample if dialect.header in (INFER, None) else sample[1:]
+    # The last lines with digits are the ones least likely to be titles.
+    numbered = [line for line in below if re.search(r"\d", line) and not is_comment(line)]
+    typical = numbered[len(numbered) // 2 :][-20:]
+    if not typical:
+        return None
+    separator = dialect.sep or _separator(typical, dialect.decimal) or ";"
+    layout = _locate(sample, typical, separator, dialect)
+    if layout is None or not layout.headers:
+        return layout
+    # Lines such as 1,5 under a single name are one column with decimal commas.
+    single = separator == "," and len(layout.headers[max(layout.headers)]) == 1
+    if single and not dialect.sep and dialect.decimal != "." and all(NUMBER.fullmatch(x.strip()) for x in typical):
+        return _locate(sample, typical, ";", dialect)
+    return _match_names(layout, sample, typical[-1])
 
 
-def is_text(cell: str) -> bool:
-    return cell not in MISSING and not is_value(cell)
-
-
-def is_comment(line: str) -> bool:
-    """Spreadsheets write errors as #N/A or #DIV/0!, and those are cells."""
-    return line.startswith(("#", "%", "//", "```")) and not re.match(r"#(N/A|NV|[A-Z/0]+[!?])", line)
-
-
-def split(lines: Sequence[str], separator: str) -> dict[int, list[str]]:
-    """The cells of each row without the empty ones at its end, by the number of the line that follows it."""
-    if separator == SPACES:
-        lines = [line.replace("\t", " ") for line in lines]
-    reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
-    rows = {}
-    for row in reader:
-        cells = [" ".join(cell.split()) for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        rows[reader.line_num] = cells
-    return rows
-
-
-def _separator(lines: Sequence[str]) -> str | None:
+def _separator(lines: Sequence[str], decimal: str | None) -> str | None:
     """The separator that leaves the fewest numbers run together, or None for a single column."""
     garbled = {}
     for separator in SEPARATORS:
-        rows = [row for line in lines for row in split([line], separator).values()]
-        if 2 * sum(len(row) > 1 and any(map(is_value, row)) for row in rows) >= len(rows):
+        if separator == decimal and not any('"' in line for line in lines):
+            continue
+        rows = [cells_of(line, separator) for line in lines]
+        # In "4," the second cell is empty.
+        parted = [
+            row for row, line in zip(rows, lines, strict=True) if len(row) > 1 or line.strip().endswith(separator)
+        ]
+        if 2 * sum(any(map(is_value, row)) for row in parted) >= len(rows):
             texts = [cell for row in rows for cell in row if is_text(cell)]
             garbled[separator] = sum(";" in cell or not re.search(r"[^\W\deE]", cell) for cell in texts)
     return min(garbled, key=garbled.__getitem__, default=None)
 
 
-def find_layout(lines: Sequence[str]) -> Layout | None:
-    """The layout of a file's lines, none of them blank; None if they hold no numbers."""
-    sample = lines[:SAMPLE_LINES]
-    # The last lines with digits are the ones least likely to be titles.
-    numbered = [line for line in sample if re.search(r"\d", line) and not is_comment(line)]
-    typical = numbered[len(numbered) // 2 :][-20:]
-    if not typical:
-        return None
-    separator = _separator(typical) or ";"
-    layout = _locate(sample, typical, separator)
-    # Lines such as 1,5 under a single name are one column with decimal commas.
-    single = layout and layout.headers and separator == "," and len(layout.headers[-1]) == 1
-    if single and all(_NUMBER.fullmatch(line.strip()) for line in typical):
-        return _locate(sample, typical, ";")
-    if layout and layout.headers and len(layout.headers[0]) < layout.width:
-        layout.headers = []
-    return layout
-
-
-def _locate(sample: Sequence[str], typical: Sequence[str], separator: str) -> Layout | None:
-    usual = list(split(typical, separator).values())
+def _locate(sample: Sequence[str], typical: Sequence[str], separator: str, dialect: Dialect) -> Layout | None:
+    usual = [cells_of(line, separator) for line in typical]
     width = max(statistics.multimode(map(len, usual)))
     numeric = [i for i in range(width) if 2 * sum(i < len(row) and is_value(row[i]) for row in usual) >= len(usual)]
     if not numeric:
         return None
+    layout = Layout(separator, dialect.decimal or _decimal_mark(usual, separator), {}, 0, width)
+    if dialect.header is None:
+        return layout
+    headers, start = _headers(sample, layout, numeric, first_is_header=dialect.header != INFER)
+    return dataclasses.replace(layout, headers=headers, start=start)
+
+
+def _decimal_mark(rows: Sequence[Sequence[str]], separator: str) -> str:
+    cells = [cell for row in rows for cell in row if NUMBER.fullmatch(cell)]
+    commas = [cell for cell in cells if "," in cell]
+    continental = separator == ";" and not any("." in cell for cell in cells)
+    return "," if any(continental or not re.fullmatch(THOUSANDS, cell) for cell in commas) else "."
+
+
+def _headers(
+    sample: Sequence[str], layout: Layout, numeric: Sequence[int], first_is_header: bool
+) -> tuple[dict[int, list[str]], int]:
+    """The rows of names and units by their line, and the first line of data. `numeric` are the columns of numbers."""
+    separator, width = layout.separator, layout.width
 
     def share(row: list[str], test: Callable[[str], bool]) -> float:
         return sum(test(row[i]) for i in numeric if i < len(row)) / len(numeric)
 
+    def is_remark(line: str) -> bool:
+        # Above the data, a lone ##### is a rule.
+        return is_comment(line) and not has_lost_cell(cells_of(line, separator), max(width, 2))
+
     # NumPy and MATLAB write the header as a comment.
-    uncommented = [line.lstrip("#%/ ") if is_comment(line) else line for line in sample]
-    headers: list[list[str]] = []
-    start = 0
-    for end, row in split(uncommented, separator).items():
+    uncommented = [line.lstrip("#%/ ") if is_remark(line) else line for line in sample]
+    headers: dict[int, list[str]] = {}
+    start = end = 0
+    for following, row in split(uncommented, separator).items():
+        line, end = end, following
         values, texts = share(row, is_value), share(row, is_text)
-        comment = is_comment(sample[end - 1])
-        named = bool(headers) and len(headers[0]) >= width
+        comment = is_remark(sample[line])
+        named = bool(headers) and (first_is_header or len(headers[min(headers)]) >= width)
+        full = len(row) >= width and not comment
+        # pandas numbers unnamed columns, beside its row labels.
+        numbered = len(row) > 2 and row == ["", *map(str, range(len(row) - 1))]
+        if line == 0 and (first_is_header or numbered):
+            headers, start = {line: row}, end
+            continue
+        # A row with a word in place of a reading is data too, or it would be lost without a word.
+        damaged = full and (share(row, is_error) > 0 or (named and is_value(row[numeric[0]])))
+        if damaged or (values > 0.5 and not texts and not comment):
+            break
         # Names may be numbers, as in "time,1,2", and a title may hold one, as in "Ts,0.1".
         worded = not named and numeric[0] == 0 and bool(row) and is_text(row[0]) and re.fullmatch(r"[^\d#]+", row[0])
-        if end == 1 and len(row) > 2 and row == ["", *map(str, range(len(row) - 1))]:
-            # pandas numbers unnamed columns, beside its row labels.
-            headers, start = [row], end
-        elif values > 0.5 and not texts and not comment:
-            break
-        elif (texts > values or worded) and not (comment and len(row) != width):
+        if comment and not _could_name(uncommented[line], row, layout):
+            continue
+        if texts > values or worded:
             # Rows of text that follow a full one give units or other names; what came before that is a title.
-            headers, start = [*headers, row] if named and start == end - 1 else [row], end
-    cells = [cell for row in usual for cell in row if _NUMBER.fullmatch(cell)]
-    commas = [cell for cell in cells if "," in cell]
-    continental = separator == ";" and not any("." in cell for cell in cells)
-    decimal = "," if any(continental or not re.fullmatch(THOUSANDS, cell) for cell in commas) else "."
-    return Layout(separator, decimal, headers, start, width)
+            follows = named and start == line
+            if first_is_header and not follows:
+                break
+            headers, start = {**headers, line: row} if follows else {line: row}, end
+    return headers, start
+
+
+def _could_name(line: str, cells: list[str], layout: Layout) -> bool:
+    """Whether a comment has a name for each column."""
+    counts = [len(cells), len(join_brackets(cells, layout.separator))]
+    if layout.separator == SPACES:
+        counts.append(len(_WIDE_GAP.split(line.strip())))
+    return layout.width in counts
+
+
+def _match_names(layout: Layout, sample: Sequence[str], data: str) -> Layout:
+    """The layout with each name above its own column, or with no names. `data` is a typical line."""
+    headers: dict[int, list[str]] = {}
+    for line, cells in layout.headers.items():
+        names: list[str] | None = cells
+        if layout.separator == SPACES:
+            names = _between_spaces(sample[line].lstrip("#%/"), cells, data, layout.width)
+        elif len(cells) > layout.width:
+            names = join_brackets(cells, layout.separator)
+        if names is None or (not headers and len(names) < layout.width):
+            return dataclasses.replace(layout, headers={}, misfit=line)
+        headers[line] = names
+    return dataclasses.replace(layout, headers=headers)
+
+
+def _between_spaces(line: str, cells: list[str], data: str, width: int) -> list[str] | None:
+    """The names of a line in which a space may part two names or two words of one; None if that stays open."""
+    groups = _WIDE_GAP.split(line.strip())
+    if '"' not in line and (len(groups) == width or len(groups) == len(cells)):
+        return [" ".join(group.split()) for group in groups]
+    names = join_brackets(cells, SPACES)
+    if len(names) > width:
+        return None
+    # The counts can agree by chance, as when a name has two words and a time stamp has two parts.
+    words = [len(join_brackets(cells_of(group, SPACES), SPACES)) for group in groups]
+    values = [len(group.split()) for group in _WIDE_GAP.split(data.strip())]
+    if len(names) == width and len(words) == len(values) and words != values:
+        return None
+    return names

@@ -1,6 +1,7 @@
 """Reading and writing files: size limits, atomic writes, and plain data only."""
 
 import contextlib
+import math
 import os
 import uuid
 import zipfile
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchznn.core.errors import InputError, TorchZNNError
+from torchznn.core.io import matlab
 
 PathLike = str | os.PathLike[str]
 
@@ -65,24 +67,28 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
-    """The named arrays of a .mat file (up to version 7) or of an .npz file."""
+    """The named arrays of a .mat file or of an .npz file."""
     file = existing_file(path)
     if file.suffix.lower() == ".mat":
-        from scipy import io, sparse
-
-        with reading(file, "a MATLAB file (save it with -v7)"):
-            require_size(file, sum(8 * int(np.prod(shape)) for _, shape, _ in io.whosmat(file)))
-            found = io.loadmat(file)
-        return {
-            name: value.toarray() if sparse.issparse(value) else value
-            for name, value in found.items()
-            if not name.startswith("__")
-        }
+        return _matlab_arrays(file)
     with reading(file, "an .npz file of plain arrays"):
         with zipfile.ZipFile(file) as archive:
             require_size(file, sum(member.file_size for member in archive.infolist()))
         with np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
+
+
+def _matlab_arrays(file: Path) -> dict[str, np.ndarray]:
+    from scipy import sparse
+
+    with reading(file, "a MATLAB file"):
+        found = matlab.read_variables(file, allow=lambda size: require_size(file, size))
+    require_size(file, sum(8 * math.prod(value.shape) for value in found.values() if sparse.issparse(value)))
+    return {
+        name: value.toarray() if sparse.issparse(value) else value
+        for name, value in found.items()
+        if not name.startswith("__")
+    }
 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:

@@ -1,19 +1,23 @@
 """What `Recording.read` does: from the columns of a file to the fields of a recording."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from torchznn.core.errors import InputError
-from torchznn.core.io.files import PathLike
-from torchznn.core.io.table import Key, Table, read_table
+from torchznn.core.io.columns import Key, Table
+from torchznn.core.io.table import CONVINCING_ROWS
 from torchznn.core.tensors import positive
 from torchznn.learning.data.resampling import regular
 
 Keys = Key | Sequence[Key] | None
 RowRange = slice | range | Sequence[int | None] | str | None
+
+# The names of a number of samples in a second: Fs, f_s, sr, SampleRate, sampling frequency, "Sampling (kHz)".
+_RATE = re.compile(r"(^|[^a-z])(f|f_?s(amp(le|ling)?)?|sr|sps|fps)($|[^a-z])|rate|freq|hz|hertz|1/s|s/s", re.I)
 
 
 def _row_range(rows: RowRange, length: int, table: Table) -> slice:
@@ -37,13 +41,31 @@ def _stored_step(table: Table, name: str) -> float:
     values = values[np.isfinite(values)]
     if len(values) != 1:
         raise InputError(f"dt={name!r} must name one number, and {table.file} has {len(values)} there. Try time=.")
-    return float(values[0])
+    value = float(values[0])
+    labels = table.labels[table.find(name)[0]]
+    # In "rate_test.dt", only the field's name counts.
+    if value > 0 and any(_RATE.search(label.rpartition(".")[2]) for label in labels):
+        raise InputError(
+            f"dt={name!r} names a sampling rate, {value:g}, and dt is the time between samples. "
+            f"If the rate is in Hz, give dt={1 / value!r}."
+        )
+    return value
+
+
+def _without_cut_row(table: Table, span: slice, columns: Sequence[int]) -> tuple[slice, list[str]]:
+    """The rows to read and a note, if the file seems to end in the middle of a number that they hold."""
+    length = table.length(columns)
+    if table.cut not in columns or span.stop != length:
+        return span, []
+    sign = f"The file ends without a line break, and {table.place(length - 1)} looks cut short"
+    if length <= CONVINCING_ROWS or span.start == length - 1:
+        return span, [f"{sign}. It was kept, so check it."]
+    return slice(span.start, length - 1), [f"{sign}, so it was left out. If it is whole, add a line break."]
 
 
 def read_fields(
-    path: PathLike, inputs: Keys, outputs: Keys, time: Keys, dt: float | str | None, rows: RowRange
+    table: Table, inputs: Keys, outputs: Keys, time: Keys, dt: float | str | None, rows: RowRange
 ) -> dict[str, Any]:
-    table = read_table(path)
     u, y, clock = (table.find([] if keys is None else keys) for keys in (inputs, outputs, time))
     if not y:
         raise InputError(f"Say with outputs= which columns of {table.file} to model. {table.listing()}")
@@ -54,6 +76,7 @@ def read_fields(
         raise InputError(f"Column {table.names[twice[0]]!r} of {table.file} is given twice; give it one role.")
     step = None if dt is None else positive(_stored_step(table, dt) if isinstance(dt, str) else dt, "dt")
     span = _row_range(rows, table.length(u + y + clock), table)
+    span, cut = _without_cut_row(table, span, u + y + clock)
     values = table.numbers(u + y, span)
     t = table.times(clock, span) if clock else None
     known = np.isfinite(values) if t is None else np.isfinite(np.column_stack([values, t]))
@@ -66,7 +89,7 @@ def read_fields(
     def place(row: int) -> str:
         return table.place(span.start + row)
 
-    notes = list(table.notes)
+    notes = table.notes + cut
     if not good.all():
         first = int(good.argmin())
         notes.append(

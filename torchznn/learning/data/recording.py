@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
+from torchznn.core.io.dialect import Dialect
 from torchznn.core.io.files import PathLike
+from torchznn.core.io.table import read_table
 from torchznn.core.results.base import Result, to_numpy
 from torchznn.core.results.plotting import MAX_LINES, panels, plain
 from torchznn.core.tensors import as_tensor, placement, positive
@@ -104,33 +106,45 @@ class Recording(Result, kind="learning.recording"):
     @classmethod
     def read(
         cls,
-        path: PathLike,
+        path: "PathLike | pd.DataFrame",
         inputs: Keys = None,
         outputs: Keys = None,
         time: Keys = None,
         dt: float | str | None = None,
         rows: RowRange = None,
+        *,
+        sep: str | None = None,
+        decimal: str | None = None,
+        header: int | str | None = "infer",
+        encoding: str | None = None,
+        sheet: int | str | None = None,
     ) -> "Recording":
-        """Read delimited text, a .mat, an .npz or an .npy file, in float64.
+        """Read a DataFrame, delimited text, a workbook, or a Parquet, .mat, .npz or .npy file, in float64.
 
         Uneven steps are resampled. Gaps in time and empty cells split the record. Each of these is kept in
         `notes` and raised as a warning.
 
         Args:
-            path: the file.
+            path: the file, or a DataFrame. Text may be compressed as .gz, .bz2, .xz or .zip.
             inputs: the input columns, by name or by number from 0.
             outputs: the output columns.
             time: the column of times or of date-time stamps, or two columns with the date and the time of day.
             dt: the time step, or the name under which the file holds it. With `time`, the step to resample to.
             rows: the rows of data to read, from 0 and without the stop: (100, 500), "100:500" or a slice.
+            sep: the character between cells, if the file is not to decide; " " is any run of spaces.
+            decimal: likewise the decimal mark, "." or ",".
+            header: likewise the row of names, from 0 and without blank lines, or None if there is none.
+            encoding: that of text which is not UTF-8 or UTF-16, such as "cp1252".
+            sheet: a workbook's sheet, by name or by number from 0; the first by default.
 
         >>> _ = open("oven.csv", "w").write("Time;Heat;Temp\\n0;1;20,5\\n2;1;21,0\\n4;0;21,4\\n")
         >>> tz.Recording.read("oven.csv", inputs=["heat"], outputs=["temp"], time="time")
         Recording(3 rows, dt=2, inputs=['Heat'], outputs=['Temp'])
         """
-        recording = cls(**read_fields(path, inputs, outputs, time, dt, rows))
+        table = read_table(path, Dialect(sep, decimal, header, encoding, sheet))
+        recording = cls(**read_fields(table, inputs, outputs, time, dt, rows))
         for note in recording.notes:
-            warnings.warn(f"{path}: {note}", stacklevel=2)
+            warnings.warn(f"{table.file}: {note}", stacklevel=2)
         return recording
 
     def __len__(self) -> int:

@@ -5,11 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from torchznn.core.errors import InputError
+from torchznn.learning.data.lowpass import lowpass
 
 # A step is a gap when it is nearer to two usual steps than to one.
 GAP = 1.5
 # Stamps this close to an even grid, as a share of the step, are on it.
 EVEN = 1e-3
+# A new step that is this many old ones is coarser, and not just a rounding of the old.
+COARSER = 1.05
+# An input that moves inside more than this share of the new steps is filtered like an output.
+BUSY = 0.5
 
 
 def runs(good: np.ndarray, breaks: np.ndarray | None = None) -> list[slice]:
@@ -33,20 +38,43 @@ def _resolution(t: np.ndarray, step: float) -> float:
     return 0.0
 
 
-def _resample(t: np.ndarray, values: np.ndarray, inputs: int, dt: float) -> tuple[np.ndarray, np.ndarray]:
-    from scipy.interpolate import PchipInterpolator
+def _step_means(elapsed: np.ndarray, u: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """An input is held between samples, so a new row gets the mean of what was applied during its step."""
+    dt = edges[1]
+    knots = np.append(elapsed, edges[-1] + dt)
+    area = np.append(0.0, np.cumsum((u - u[0]) * np.diff(knots)))
+    return (u[0] + np.diff(np.interp(edges, knots, area)) / dt).clip(u.min(), u.max())
+
+
+def _is_stepwise(elapsed: np.ndarray, u: np.ndarray, edges: np.ndarray) -> bool:
+    """Whether an input stands still during most of the new steps. Their means then stand for it as it was applied."""
+    moves = elapsed[1:][np.diff(u) != 0] / edges[1]
+    inside = moves[np.abs(moves - moves.round()) > EVEN]
+    return len(np.unique(inside.astype(np.int64))) <= BUSY * (len(edges) - 1)
+
+
+def _resample(
+    t: np.ndarray, values: np.ndarray, inputs: int, dt: float, coarser: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The times and the rows of one stretch at the step `dt`. For a `coarser` step, what would alias is removed."""
+    from scipy.interpolate import CubicSpline, PchipInterpolator
 
     if len(t) == 1:
         return t, values
     elapsed = t - t[0]
     edges = dt * np.arange(int(elapsed[-1] / dt + EVEN) + 2)
-    result = PchipInterpolator(elapsed, values)(edges[:-1].clip(max=elapsed[-1]))
-    # An input is held between samples, so a new row gets the mean of what was applied during its step.
-    knots = np.append(elapsed, edges[-1] + dt)
+    times = edges[:-1].clip(max=elapsed[-1])
+    curve = PchipInterpolator(elapsed, values)
+    if coarser:
+        fine = np.linspace(0, elapsed[-1], len(t))
+        smooth = lowpass(curve(fine), dt / fine[1])
+        curve = CubicSpline(fine, smooth)
+    result = curve(times)
     for i in range(inputs):
-        u = values[:, i]
-        area = np.append(0.0, np.cumsum((u - u[0]) * np.diff(knots)))
-        result[:, i] = (u[0] + np.diff(np.interp(edges, knots, area)) / dt).clip(u.min(), u.max())
+        if coarser and not _is_stepwise(elapsed, values[:, i], edges):
+            result[:, i] = _step_means(fine, smooth[:, i], edges)
+        else:
+            result[:, i] = _step_means(elapsed, values[:, i], edges)
     return t[0] + edges[:-1], result
 
 
@@ -100,15 +128,24 @@ def regular(
         raise InputError(
             f"dt={dt:g} is finer than the time column's step of {step:.6g}. Use its unit, or leave dt out."
         )
+    if dt is not None and dt > max(np.ptp(t[stamped]), COARSER * step):
+        raise InputError(
+            f"dt={dt:g} is longer than the record, whose step is {step:.6g}. dt is the time between samples in the "
+            "time column's unit, and not a rate."
+        )
     if dt is not None and abs(dt - step) > blur + 1e-6 * step:
         even = False
     dt = dt or found
+    coarser = dt > COARSER * step
     if not even:
         within = steps[steps <= GAP * usual]
-        notes.append(f"Time steps of {within.min():.6g} to {within.max():.6g} were resampled to dt = {dt:.10g}.")
+        filtered = f", without the frequencies above {0.5 / dt:.6g} that would alias" if coarser else ""
+        notes.append(
+            f"Time steps of {within.min():.6g} to {within.max():.6g} were resampled to dt = {dt:.10g}{filtered}."
+        )
     times, rows = [], []
     for part in runs(np.isfinite(t) & np.isfinite(values).all(1), breaks):
-        piece = (t[part], values[part]) if even else _resample(t[part], values[part], inputs, dt)
+        piece = (t[part], values[part]) if even else _resample(t[part], values[part], inputs, dt, coarser)
         times += [piece[0], piece[0][-1:] + min(dt, step)]
         rows += [piece[1], np.full((1, values.shape[1]), np.nan)]
     if not rows:

@@ -1,0 +1,213 @@
+"""No row or digit of a text file is dropped, shifted or changed without a word."""
+
+import datetime
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torchznn as tz
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+seeded = settings(derandomize=True, deadline=None, max_examples=40)
+TABLE = "time,pump,level\n0,1,20.5\n1,2,20.6\n2,3,20.7\n"
+
+
+def read(text, outputs="level", **options):
+    Path("log.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+    return tz.Recording.read("log.csv", outputs=outputs, **({"dt": 1} | options))
+
+
+NAMES = ["time (s)", "pump speed", "level", "flow [l / min]", "a", "inlet air temp"]
+
+
+@seeded
+@given(st.lists(st.sampled_from(NAMES), min_size=2, unique=True), st.sampled_from([1, 2, 5]), st.booleans(), st.data())
+def test_spaces_in_a_header_shift_no_column(names, gap, commented, data):
+    rows = [[str(10 * column + row + 0.5) for column in range(len(names))] for row in range(4)]
+    text = "# " * commented + "".join((" " * gap).join(row) + "\n" for row in [names, *rows])
+    column = data.draw(st.integers(0, len(names) - 1))
+    assert read(text, column).y[:, 0].tolist() == [float(row[column]) for row in rows]
+    if gap == 1 and {"pump speed", "inlet air temp"} & set(names):
+        with pytest.raises(tz.InputError, match="no names above" if commented else "put quotes around names"):
+            read(text, names[column])
+    else:
+        assert read(text, names[column]).y[0] == 10 * column + 0.5
+
+
+def test_counts_of_words_that_agree_by_chance():
+    rows = "".join(f"2024-03-01 10:00:0{k}   {k}   20.5\n" for k in range(3))
+    with pytest.raises(tz.InputError, match="one name for each"):
+        read("time   pump speed   level\n" + rows, "pump")
+
+
+def test_a_separator_in_a_name_is_pointed_out():
+    assert "more names than" in read(TABLE.replace("pump", "pump, inlet"), "inlet").notes[0]
+
+
+@seeded
+@given(st.integers(1, 4), st.integers(0, 5), st.sampled_from(["#####", "##", "#DIV/0!", "#WERT!", "#¡NUM!"]), st.data())
+def test_a_spreadsheets_marks_drop_no_row(width, row, mark, data):
+    cells = [[str(k + 0.5)] * width for k in range(6)]
+    lost = data.draw(st.integers(1, width))
+    cells[row][:lost] = [mark] * lost
+    text = "".join(",".join(line) + "\n" for line in [list("abcd"[:width]), *cells])
+    try:
+        assert "left out" in read(text, "a").notes[0] and row == 5
+    except tz.InputError as error:
+        assert f"line {row + 2}: column 'a' holds '{mark}'" in str(error)
+    if lost < width:
+        assert len(read(text, width - 1)) == 6
+
+
+def test_words_in_the_first_row_do_not_make_it_a_header():
+    with pytest.raises(tz.InputError, match="line 2.*'OVER'"):
+        read(TABLE.replace("0,1,20.5", "0,OVER,OVER"))
+
+
+def test_a_row_that_is_a_comment_is_reported():
+    data = read(TABLE.replace("1,2,", "#1,2,") + "# the end\n")
+    assert len(data) == 2 and data.notes == ["1 row(s) of numbers are comments and were left out: line 3, '#1,2,20.6'."]
+
+
+@seeded
+@given(st.sampled_from(["{:.3f}", "{:.4e}", "{:.0f}", "{!r}"]), st.sampled_from(",;\t "), st.integers(0, 99), st.data())
+def test_a_cut_last_line_changes_no_number(form, sep, seed, data):
+    values = [[form.format(x) for x in row] for row in np.random.default_rng(seed).uniform(100, 999, (30, 3)).tolist()]
+    text = "\n".join(sep.join(row) for row in [list("abc"), *values])
+    lost = data.draw(st.integers(0, len(sep.join(values[-1])) - 1))
+    for column in range(3):
+        found = read(text[: len(text) - lost], column)
+        np.testing.assert_allclose(found.y[:, 0], [float(row[column]) for row in values[: len(found)]], rtol=1e-12)
+        assert len(found) == 30 or (lost and len(found) == 29 and found.notes)
+
+
+def test_a_short_typed_file_keeps_its_last_row():
+    assert not read(TABLE.strip()).notes
+    data = read(TABLE.replace("20.7\n", "21"))
+    assert data.y[-1] == 21 and "looks cut short" in data.notes[0]
+
+
+def test_zero_bytes_end_no_number():
+    with pytest.raises(tz.InputError, match="line 3: column 'level'"):
+        read(TABLE.replace("20.6", "2\0.6"))
+
+
+def test_quotes_swallow_no_row():
+    noted = 'level,note\n1,"two\nlines"\n2,\nx,\n4,\n5,\n'
+    with pytest.raises(tz.InputError, match="line 5: column 'level' holds 'x'"):
+        read(noted)
+    with pytest.raises(tz.InputError, match="line 3.*opens a quote that takes in line 4"):
+        read('time,level,note\n0,1,start\n1,2,"\n2,3,"\n3,4,end\n')
+
+
+@seeded
+@given(st.integers(2, 5), st.integers(11, 30), st.booleans())
+def test_the_numbers_that_pandas_gives_to_columns_are_no_data(width, length, whole):
+    values = np.random.default_rng(length).normal(size=(length, width))
+    values = (10 * values).astype(int) if whole else values
+    text = pd.DataFrame(values).to_csv(index=False)
+    assert read(text, 1, header=0).y[:, 0].tolist() == values[:, 1].tolist()
+    assert len(read(text, 1, header=None)) == length + 1
+    if whole:
+        with pytest.raises(tz.InputError, match="header=0 or header=None"):
+            read(text, 1)
+    else:
+        assert read(text, 1).y[:, 0].tolist() == values[:, 1].tolist()
+
+
+def test_a_log_may_start_with_0_and_1():
+    data = read("0,1\n0.5,0.6\n1,0.4\n", 1, time=0, dt=None)
+    assert data.y[:, 0].tolist() == [1, 0.6, 0.4] and "taken for data" in data.notes[0]
+
+
+@seeded
+@given(
+    st.lists(st.floats(-1e30, 1e30), min_size=2, max_size=20),
+    st.sampled_from(["{!r}", "{:.30f}", "{:.18e}"]),
+    st.booleans(),
+)
+def test_long_decimals_keep_every_digit(values, form, comma):
+    cells = [form.format(x) for x in values]
+    text = "pump;level\n" + "".join(f"1;{cell}\n" for cell in cells)
+    assert read(text.replace(".", "," if comma else ".")).y[:, 0].tolist() == list(map(float, cells))
+
+
+@seeded
+@given(
+    st.sampled_from(["%H:%M:%S", "%I:%M:%S %p", "%H:%M:%S.%f", "%H:%M:%SZ"]), st.integers(1, 9), st.integers(1, 20_000)
+)
+def test_times_of_day_pass_midnight(form, before, step):
+    midnight = datetime.datetime(2024, 3, 2)
+    stamps = [midnight + datetime.timedelta(seconds=step * (k - before)) for k in range(12)]
+    data = read("time,level\n" + "".join(f"{stamp:{form}},1\n" for stamp in stamps), time="time", dt=None)
+    assert data.t.tolist() == [step * k for k in range(12)] and not data.notes
+
+
+def test_minutes_pass_the_hour_but_a_step_back_is_no_new_day():
+    assert read("time,level\n59:59.0,1\n59:59.5,1\n00:00.0,1\n", time="time", dt=None).dt == 0.5
+    with pytest.raises(tz.InputError, match="runs backwards at line 4"):
+        read("time,level\n10:00:01,1\n10:00:02,1\n10:00:00,1\n", time="time", dt=None)
+
+
+@pytest.mark.parametrize("name", ["fs", "Fs", "f_s", "SampleRate", "sampling frequency", "sampling (kHz)", "sr"])
+def test_a_sampling_rate_is_no_step(name):
+    with pytest.raises(tz.InputError, match="sampling rate, 200.*dt=0.005"):
+        read(f"level,{name}\n1,200\n2,200\n", dt=name)
+
+
+def test_a_stored_step_and_a_rate_as_a_number():
+    for name in ["Ts", "dt", "sample time (s)", "period"]:
+        assert read(f"level,{name}\n1,200\n2,200\n", dt=name).dt == 200
+    with pytest.raises(tz.InputError, match="not a rate"):
+        read("time,level\n0,1\n0.005,2\n0.01,3\n", time="time", dt=200)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (TABLE.replace(",", "~"), {"sep": "~"}),
+        (TABLE.replace(",", "\t"), {"sep": "tab"}),
+        (TABLE.replace(",", "  "), {"sep": r"\s+"}),
+        ("20,5\n20,6\n20,7\n", {"decimal": ",", "outputs": 0}),
+        ("pump\tlevel\n1\t20,500\n2\t20,600\n3\t20,700\n", {"decimal": "comma"}),
+        ("1,2,3\n\n4,5,6\n" + TABLE, {"header": 2}),
+        (TABLE.replace("level\n", "level\ns,V,m\n"), {"header": 0}),
+        (TABLE.replace("time,pump,level", "7,8,9"), {"header": 0, "outputs": "9"}),
+        (TABLE.replace("level", "Füllstand").encode("cp1252"), {"encoding": "cp1252", "outputs": "Füllstand"}),
+        (TABLE.encode("utf-8-sig"), {"encoding": "utf-8", "time": "time"}),
+    ],
+)
+def test_settings_take_the_place_of_guesses(text, options):
+    assert read(text, **options).y[:, 0].tolist() == [20.5, 20.6, 20.7]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (TABLE.replace("level", "Höhe").encode("cp1252"), {"outputs": "Höhe"}, 'encoding="cp1252"'),
+        (TABLE.replace("level", "Höhe").encode("cp1252"), {"encoding": "utf-8"}, "cannot be read as utf-8 text"),
+        (TABLE, {"encoding": "klingon"}, "unknown encoding"),
+        ("pump;level\n1;2,5\n", {"decimal": "."}, "decimal mark"),
+        (TABLE, {"decimal": ";"}, "decimal must be"),
+        (TABLE, {"sep": ",,"}, "sep must be one character"),
+        (TABLE, {"header": -1}, "header must be"),
+        (TABLE, {"header": 9}, "no names in the row header=9"),
+        (TABLE, {"header": None, "outputs": 2}, "line 1.*'level'"),
+        (TABLE, {"sheet": 0}, "sheet= does not apply"),
+    ],
+)
+def test_bad_settings(text, options, message):
+    with pytest.raises(tz.InputError, match=message):
+        read(text, **options)
+
+
+@seeded
+@given(st.lists(st.booleans(), min_size=2, max_size=8), st.sampled_from([int, np.float32, float]), st.booleans())
+def test_a_masked_array_keeps_its_gaps(mask, dtype, as_rows):
+    values = np.ma.array(np.arange(len(mask), dtype=dtype), mask=mask)[:, None]
+    y = tz.Recording(list(values) if as_rows else values, dt=1).y[:, 0]
+    np.testing.assert_array_equal(y, np.where(mask, np.nan, np.arange(len(mask))))

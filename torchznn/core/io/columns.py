@@ -1,0 +1,182 @@
+"""A table's columns: finding them by name or by number, and converting them to numbers or times."""
+
+import dataclasses
+import numbers
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchznn.core.errors import InputError
+from torchznn.core.io import timestamps
+from torchznn.core.io.csv_cells import MISSING, THOUSANDS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_COLUMNS = 20_000
+
+Key = str | int
+
+
+def require_columns(file: Path | str, count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{file} has {count:,} columns, and the limit is {MAX_COLUMNS:,}.")
+
+
+@dataclasses.dataclass
+class Table:
+    """The columns of a file. They are converted on demand, so text in a column that nobody uses does no harm.
+
+    A key is a column's number from 0, or its name. Letter case, spaces, underscores and a unit in brackets need not
+    match. The name of a matrix in a .mat or .npz file stands for all its columns.
+    """
+
+    file: Path | str
+    labels: list[list[str]]  # for each column, its name and then what else it answers to
+    cells: list[np.ndarray]
+    lines: np.ndarray | None = None  # for each row of a text file, its line
+    line_word: str = "line"
+    decimal: str = "."
+    decimal_is_known: bool = False
+    of_arrays: bool = False  # whether the columns that share their last label are one matrix
+    notes: list[str] = dataclasses.field(default_factory=list)
+    advice: str = ""  # for a user who does not find a column
+    has_lost_names: bool = False  # whether a header does not fit the columns; the advice says how
+    cut: int | None = None  # the column of the last cell, if the file seems to end in the middle of it
+    numbered: list[list[str]] | None = None  # the rows below a first one of 0, 1, 2, ..., which may be a header
+
+    @property
+    def names(self) -> list[str]:
+        return [labels[0] for labels in self.labels]
+
+    def place(self, row: int) -> str:
+        """Where a user finds a row."""
+        return f"row {row}" if self.lines is None else f"{self.line_word} {self.lines[row]}"
+
+    def listing(self) -> str:
+        """A sentence for messages that says which columns there are."""
+        if self.names == [str(i) for i in range(len(self.names))]:
+            listing = f"It has no names above its columns, so give their numbers, 0 to {len(self.names) - 1}."
+        else:
+            listed = ", ".join(f"{name!r:.60}" for name in self.names[:40]) + ", ..." * (len(self.names) > 40)
+            listing = f"Its columns, which are also numbered from 0, are {listed}."
+        return f"{listing} {self.advice}".strip()
+
+    def find(self, keys: Key | Sequence[Key]) -> list[int]:
+        """The numbers of the columns that one key or several stand for."""
+        if np.iterable(keys) and not isinstance(keys, str):
+            return [index for key in keys for index in self.find(key)]
+        if isinstance(keys, str):
+            for same in (str.__eq__, alike, lambda label, key: alike(re.sub(r"[(\[].*[)\]]$", "", label), key)):
+                found = [i for i, labels in enumerate(self.labels) if any(same(label, keys) for label in labels)]
+                matrix = self.of_arrays and len({self.labels[i][-1] for i in found}) == 1
+                if len(found) == 1 or matrix:
+                    return found
+                if found:
+                    raise InputError(f"{keys!r} fits columns {found} of {self.file}; give a number. {self.listing()}")
+        index = int(keys) if isinstance(keys, str) and keys.isdecimal() else keys
+        whole = isinstance(index, numbers.Integral) and not isinstance(index, bool)
+        if whole and self.lines is None and str(index) in self.names and self.names.index(str(index)) != index:
+            # Users of a DataFrame may mean either.
+            raise InputError(f"{index} could be a column's name or its number in {self.file}. Give names as text.")
+        if whole and index in range(-len(self.cells), len(self.cells)):
+            return [int(index) % len(self.cells)]
+        raise InputError(f"{self.file} has no column {keys!r:.80}. {self.listing()}")
+
+    def numbers(self, keys: Key | Sequence[Key], rows: slice = slice(None)) -> np.ndarray:
+        """Columns as float64, of shape (rows, columns), with NaN for an empty cell."""
+        found = self.find(keys)
+        self.length(found)
+        return np.stack([self._numbers(index, rows) for index in found], axis=1)
+
+    def length(self, keys: Key | Sequence[Key]) -> int:
+        """The number of rows, which the columns must share."""
+        lengths = {self.labels[index][-1]: len(self.cells[index]) for index in self.find(keys)}
+        if len(set(lengths.values())) > 1:
+            sizes = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+            raise InputError(f"The columns of {self.file} must have as many rows as each other; {sizes}.")
+        return max(lengths.values(), default=0)
+
+    def times(self, keys: Key | Sequence[Key], rows: slice = slice(None)) -> np.ndarray:
+        """A column of numbers as it is, or one of stamps as seconds since the first. Date and time may be two keys."""
+        found = self.find(keys)
+        if len(found) not in (1, 2) or (len(found) == 2 and any(self.cells[i].dtype.kind not in "OM" for i in found)):
+            raise InputError(f"The time must be one column, or a date's and a time of day's; got {keys!r:.80}.")
+        index = found[-1]
+        values = self.cells[index][rows]
+        if values.dtype.kind in "Mm":
+            return (values - values[~np.isnat(values)][:1].reshape(-1)) / np.timedelta64(1, "s")
+        if values.dtype.kind not in "OU":
+            return self._numbers(index, rows)
+        text = self._text(index, rows)
+        if len(found) == 2:
+            text = self._text(found[0], rows) + " " + text
+        if text.isna().all() or not text.dropna().iloc[:1].str.contains(r":|\d[-/.]\w+[-/.]\d|[a-zA-Z]{3}").any():
+            return self._numbers(index, rows)
+        options = timestamps.readings(text)
+        whole = [times for times in options if np.isnan(times).sum() == text.isna().sum()]
+        if not whole:
+            best = min(options, key=lambda times: np.isnan(times).sum())
+            raise self._refuse(index, text, np.isnan(best) & text.notna(), "which is neither a number nor a time stamp")
+        forward = [times for times in whole if not (np.diff(times) < 0).any()] or whole[:1]
+        forward.sort(key=_unevenness)
+        # A log that passes midnight seems, under the wrong order of day and month, to pause for a month.
+        evident = 10 * _unevenness(forward[0]) < _unevenness(forward[-1])
+        if not evident and (unclear := np.abs(forward[0] - forward[-1]) > 0).any():
+            raise self._refuse(index, text, unclear, "which can be read in two ways; write 2024-12-31 23:59:59")
+        return forward[0]
+
+    def _text(self, index: int, rows: slice) -> "pd.Series":
+        import pandas as pd
+
+        values = self.cells[index]
+        # Stamps become text only as the dates beside a column of times of day.
+        cells = pd.Series(values).dt.date if values.dtype.kind == "M" else pd.Series(values, dtype=object)
+        cells = cells.iloc[rows]
+        text = cells.map(lambda cell: str(cell).strip(), na_action="ignore").astype(object)
+        return text.mask(text.isin(MISSING))
+
+    def _refuse(self, index: int, text: "pd.Series", bad: Any, why: str) -> InputError:
+        row = text.index[np.asarray(bad).argmax()]
+        return InputError(
+            f"{self.file}, {self.place(row)}: column {self.names[index]!r} holds {text[row]!r:.60}, {why}."
+        )
+
+    def _numbers(self, index: int, rows: slice) -> np.ndarray:
+        import pandas as pd
+
+        values = self.cells[index][rows]
+        if values.dtype.kind in "biuf":
+            return values.astype(np.float64)
+        if values.dtype.kind not in "OU":
+            raise InputError(f"{self.names[index]!r} in {self.file} must hold real numbers; it holds {values.dtype}.")
+        text = self._text(index, rows)
+        if text.isna().all():
+            return np.full(len(text), np.nan)
+        # A mark that is not the file's decimal mark is one only if it cannot be grouping thousands.
+        marked = text.str.contains("." if self.decimal == "," else ",", regex=False, na=False)
+        mixed = text.str.contains(self.decimal, regex=False, na=False).any()
+        if marked.any() and (mixed or self.decimal_is_known or text[marked].str.fullmatch(THOUSANDS).all()):
+            why = "whose decimal mark is unclear; save numbers without thousands separators, and give decimal="
+            raise self._refuse(index, text, marked, why)
+        plain = text.str.replace(",", ".").str.replace("−", "-").str.lower()
+        plain = plain.mask(plain == "true", "1").mask(plain == "false", "0")
+        if (bad := pd.to_numeric(plain, errors="coerce").isna() & text.notna()).any():
+            if text[bad].iloc[0].startswith("##"):
+                raise self._refuse(index, text, bad, "which is not a number; widen the column and save the file again")
+            raise self._refuse(index, text, bad, "which is not a number; correct it or empty the cell")
+        return plain.to_numpy().astype(np.float64)
+
+
+def _unevenness(times: np.ndarray) -> float:
+    steps = np.diff(times)
+    steps = steps[steps > 0]
+    return float(steps.max() / np.median(steps)) if len(steps) else 1.0
+
+
+def alike(label: str, key: str) -> bool:
+    """Whether two names differ only in letter case, spaces and underscores."""
+    return re.sub(r"[\s_]", "", label).casefold() == re.sub(r"[\s_]", "", key).casefold()
