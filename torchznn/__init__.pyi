@@ -31,6 +31,7 @@ from .learning import ETUNI as ETUNI
 from .learning import NARMAX as NARMAX
 from .learning import PCNN as PCNN
 from .learning import RKNN as RKNN
+from .learning import StateSpace as StateSpace
 from .learning import fit as fit
 from .learning import interpolate as interpolate
 from .learning.data.recording import Recording as Recording

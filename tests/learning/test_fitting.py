@@ -279,7 +279,7 @@ def test_an_accelerator_agrees_with_the_cpu(accelerator):
 def test_prediction_is_measured_piece_by_piece(tmp_path):
     data = hammerstein(0, 200)
     model = fit(data, members=1, epochs=2, windows=[1])
-    data.y[[90, 93]] = math.nan
+    data.u[[90, 93]] = math.nan
     data.u[150:] *= 3
     prediction = model.predict(data, start=10)
     with warnings.catch_warnings(action="ignore", category=RangeWarning):

@@ -83,7 +83,7 @@ def test_bad_files(tmp_path):
         with pytest.raises(tz.InputError, match=message):
             tz.load(path)
     for content, message in [
-        ({storage.KEY: {**model.pack(), "version": 2}}, "format version 2.*Upgrade"),
+        ({storage.KEY: {**model.pack(), "version": 3}}, "format version 3.*Upgrade"),
         ({storage.KEY: {**model.pack(), "kind": "os.system"}}, "cannot be read"),
         ({storage.KEY: Payload()}, "cannot be read"),
         (model.state_dict(), "holds no torchznn model"),

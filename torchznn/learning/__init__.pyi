@@ -8,11 +8,15 @@ from .models.multistage import PCNN as PCNN
 from .models.multistage import RKNN as RKNN
 from .models.one_step import ETUNI as ETUNI
 from .models.one_step import NARMAX as NARMAX
+from .models.operating_point import Linearization as Linearization
+from .models.operating_point import StepResponse as StepResponse
 from .models.plants import OrbitTransfer as OrbitTransfer
 from .models.plants import Pendulum as Pendulum
 from .models.plants import Plant as Plant
 from .models.prediction import Prediction as Prediction
 from .models.report import Report as Report
+from .models.residuals import Residuals as Residuals
+from .models.state_space import StateSpace as StateSpace
 from .models.stepper import Stepper as Stepper
 from .models.training_range import RangeWarning as RangeWarning
 from .training.lightning_module import IntegratorModule as IntegratorModule

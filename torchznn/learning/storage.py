@@ -8,30 +8,56 @@ from torch import nn
 
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike, existing_file, reading, require_size
-from torchznn.learning.models import multistage, one_step  # noqa: F401  Defining a class is what registers it.
-from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models import multistage, one_step, state_space  # noqa: F401  Defining a class registers it.
+from torchznn.learning.models.estimation import Statistics
 from torchznn.learning.models.file_format import FORMAT_VERSION, KEY
+from torchznn.learning.models.model import Model
+from torchznn.learning.models.plants import Plant
 from torchznn.learning.models.report import Report
 
 
-def unpack(stored: dict[str, Any], network: nn.Module | None = None) -> NeuralIntegrator:
+def unpack(stored: dict[str, Any], network: nn.Module | None = None) -> Model:
+    """The model that `Model.pack` gave. `network` is the user's own code: a module, or a whole `Plant`."""
+    model = _plant(stored, network) if stored["kind"] == Plant.kind else _network(stored, network)
+    try:
+        model.load_state_dict(stored["state"])
+    except RuntimeError as error:
+        raise InputError(f"The stored weights do not fit the network: {' '.join(str(error).split()):.300}") from error
+    if report := stored["report"]:
+        model.report = Report(**{**report, "baseline": report["baseline"] and unpack(report["baseline"])})
+    # A plant keeps the user's choice of the parameters to learn.
+    return model if isinstance(model, Plant) else model.requires_grad_(False)
+
+
+def _network(stored: dict[str, Any], network: nn.Module | None) -> Model:
     settings, state = dict(stored["settings"]), stored["state"]
-    if (settings["network"] == "custom") != (network is not None):
+    if (settings.get("network") == "custom") != (network is not None):
         raise InputError(
             "This model has its own network; leave out network=."
             if network is not None
             else "This model was built on your own module, whose code is not stored; "
             "give a fresh instance, as tz.load(path, network=...)."
         )
-    settings["network"] = settings["network"] if network is None else network
-    model = NeuralIntegrator.kinds[stored["kind"]](**settings, limits=state.get("limits")).to(state["scale"].dtype)
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise InputError(f"The stored weights do not fit the network: {' '.join(str(error).split()):.300}") from error
-    if report := stored["report"]:
-        model.report = Report(**{**report, "baseline": report["baseline"] and unpack(report["baseline"])})
-    return model.requires_grad_(False)
+    if network is not None:
+        settings["network"] = network
+    kind: Any = Model.kinds[stored["kind"]]
+    return kind(**settings, limits=state.get("limits")).to(state["output_range"].dtype)
+
+
+def _plant(stored: dict[str, Any], plant: nn.Module | None) -> Plant:
+    if not isinstance(plant, Plant):
+        raise InputError(
+            "This file holds the parameters of a tz.Plant, whose code is not stored; "
+            "give a fresh one, as tz.load(path, network=tz.Plant(...))."
+        )
+    if plant.settings != stored["settings"]:
+        raise InputError(f"The stored plant has {stored['settings']}, and the one given has {plant.settings}.")
+    state = stored["state"]
+    for name in ("limits", "output_range", "input_range"):
+        setattr(plant, name, state.get(name))
+    seen = {name.removeprefix("statistics."): x for name, x in state.items() if name.startswith("statistics.")}
+    plant.statistics = Statistics(**seen) if seen else None
+    return plant
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:
@@ -55,7 +81,7 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
     return content
 
 
-def load_model(path: PathLike, network: nn.Module | None = None) -> NeuralIntegrator:
+def load_model(path: PathLike, network: nn.Module | None = None) -> Model:
     """The model in a file of `model.save`, or the best one so far in a checkpoint."""
     content = read_checkpoint(path)
     with reading(existing_file(path), "a torchznn model; it may be damaged"):

@@ -54,7 +54,10 @@ def test_the_fast_free_run_is_the_plain_one(kind, settings):
     past, u = random(7, 1, 2, 2), random(30, 3, 1, 2)
     tracked = model.simulate(past, u)
     assert tracked.requires_grad
-    plain = Stepper._run(model, past.expand(7, 3, 2, 2), u.expand(30, 3, 2, 2).movedim(0, -2))
+    plain, u = past.expand(7, 3, 2, 2), u.expand(30, 3, 2, 2)
+    for k in range(8, 31):
+        recent = plain[-3:].movedim(0, -2), u[k - model.input_lags : k].movedim(0, -2)
+        plain = torch.cat([plain, model(*recent)[None]])
     torch.testing.assert_close(tracked, plain)
     torch.testing.assert_close(model.requires_grad_(False).simulate(past, u), plain)
 

@@ -20,6 +20,7 @@ from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.learning.data.recording import Recording
 from torchznn.learning.fitting import conclude, prepare
 from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.model import Model
 from torchznn.learning.models.multistage import Instantaneous
 from torchznn.learning.models.prediction import Prediction, free_run_rmse
 from torchznn.learning.storage import load_model
@@ -135,7 +136,7 @@ def _summary(model: NeuralIntegrator, seconds: float) -> Metrics:
     return {**metrics, "seconds": seconds}
 
 
-def _scored(model: NeuralIntegrator, run: Run, name: str, recordings: list[Recording], start: int | None) -> Metrics:
+def _scored(model: Model, run: Run, name: str, recordings: list[Recording], start: int | None) -> Metrics:
     baseline = model.report and model.report.baseline
     prediction = model.predict(recordings, start)
     _show(run, name, prediction)
@@ -230,7 +231,7 @@ def predict(config: DictConfig, run: Run) -> Metrics:
     return {**metrics, "rows": len(table)}
 
 
-def _from_rest(model: NeuralIntegrator, data: dict[str, Any], y0: Any, run: Run) -> Recording:
+def _from_rest(model: Model, data: dict[str, Any], y0: Any, run: Run) -> Recording:
     files = _read({**data, "inputs": None, "outputs": data["inputs"]}, run) if model.inputs else []
     if len(files) != 1 or len(files[0].pieces()) > 1:
         raise InputError("y0 needs a model with inputs, and one file of them without gaps.")

@@ -1,5 +1,6 @@
 """All the gap-free pieces of a data set end to end, and the windows that training cuts from them."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ from torchznn.learning.data.recording import Recording
 # Steps that were measured from time stamps differ a little from file to file.
 _DT_TOLERANCE = 0.01
 _POOL = 16
+# Beside a row without outputs, a step that differs from dt by this share is a gap in time.
+_TIME_GAP = 0.25
 
 
 class Shape(Protocol):
@@ -37,7 +40,10 @@ class Batch(NamedTuple):
 
 @dataclass
 class Windows:
-    """Rows y (N, ny), u (N, nu) and t (N,), of which each piece takes `lengths` in turn."""
+    """Rows y (N, ny), u (N, nu) and t (N,), of which each piece takes `lengths` in turn.
+
+    The inputs of a piece are all known. So are its outputs, unless it was made with `holes`, which are NaN.
+    """
 
     y: Tensor
     u: Tensor
@@ -48,13 +54,13 @@ class Windows:
     input_names: list[str]
 
     @staticmethod
-    def of(data: Any, name: str = "data") -> "Windows":
+    def of(data: Any, name: str = "data", holes: bool = False) -> "Windows":
         """From a recording, a list of them, or the pair (y, u) of records (T, *batch, n) of equal length."""
         if isinstance(data, Windows):
-            return data
+            return data if holes else data.complete()
         recordings = list(data) if isinstance(data, list | tuple) else [data]
         if recordings and all(isinstance(item, Recording) for item in recordings):
-            return _from_recordings(recordings, name)
+            return Windows.of(_from_recordings(recordings, name), name, holes)
         if isinstance(data, tuple) and len(data) == 2 and not any(isinstance(item, Recording) for item in data):
             return _from_pair(*data, name)
         raise InputError(f"{name} must be a tz.Recording, a list of them, or a pair (y, u); got {data!r:.80}.")
@@ -62,6 +68,22 @@ class Windows:
     def to(self, dtype: torch.dtype, device: torch.device) -> "Windows":
         y, u = self.y.to(device, dtype), self.u.to(device, dtype)
         return Windows(y, u, self.t.to(device), self.lengths.to(device), self.dt, self.output_names, self.input_names)
+
+    def pieces(self, firsts: Tensor, lengths: Tensor) -> "Windows":
+        """These stretches of rows, each as a piece."""
+        offsets = (firsts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+        rows = offsets + torch.arange(len(offsets), device=offsets.device)
+        return dataclasses.replace(self, y=self.y[rows], u=self.u[rows], t=self.t[rows], lengths=lengths)
+
+    def complete(self) -> "Windows":
+        """The rows with all their outputs, in pieces that end at each hole."""
+        known = self.y.isfinite().all(1)
+        return self if known.all() else self.pieces(*stretches(known, self.lengths))
+
+    @property
+    def firsts(self) -> Tensor:
+        """The first row of each piece."""
+        return self.lengths.cumsum(0) - self.lengths
 
     def require_fit(self, model: Shape, name: str = "data") -> None:
         """Raise unless the channels and the time step are the model's."""
@@ -82,12 +104,12 @@ class Windows:
 
     def places(self, rows: Tensor) -> Tensor:
         """The number of each of these rows within its piece."""
-        firsts = self.lengths.cumsum(0) - self.lengths
+        firsts = self.firsts
         return rows - firsts[torch.searchsorted(firsts, rows.contiguous(), right=True) - 1]
 
     def past(self, rows: int) -> Tensor:
         """Whether each row has at least that many before it in its piece."""
-        firsts = self.lengths.cumsum(0) - self.lengths
+        firsts = self.firsts
         late = torch.ones(len(self.y), dtype=torch.bool, device=firsts.device)
         for row in range(rows):
             late[firsts[self.lengths > row] + row] = False
@@ -145,6 +167,31 @@ class Windows:
         return self.cut(starts, length, model.output_lags, model.input_lags, model.feedthrough)
 
 
+def stretches(good: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The first row and the length of each run of `good` rows, within pieces of these lengths."""
+    joined = torch.cat([good.new_zeros(1), good[1:] & good[:-1], good.new_zeros(1)])
+    joined[lengths.cumsum(0)] = False
+    firsts = (good & ~joined[:-1]).nonzero().flatten()
+    return firsts, (good & ~joined[1:]).nonzero().flatten() + 1 - firsts
+
+
+def _from_recording(recording: Recording) -> Windows:
+    y, t = recording.y.detach(), recording.t
+    u = y[:, :0] if recording.u is None else recording.u.detach()
+    lengths = torch.tensor([len(y)], device=y.device)
+    whole = Windows(y, u, t, lengths, recording.dt, recording.output_names, recording.input_names)
+    driven, measured = u.isfinite().all(1), y.isfinite().all(1)
+    if driven.all() and measured.all():
+        return whole
+    uneven = (t.diff() / recording.dt - 1).abs() > _TIME_GAP
+    ends = (uneven & ~(measured[:-1] & measured[1:])).nonzero().flatten() + 1
+    edges = torch.cat([lengths.new_zeros(1), ends, lengths])
+    if recording.u is None:
+        # The row that marks a gap in time is no sample to forecast.
+        driven[ends - 1] = measured[ends - 1]
+    return whole.pieces(*stretches(driven, edges.diff()))
+
+
 def _from_recordings(recordings: list[Recording], name: str) -> Windows:
     first = recordings[0]
     for i, other in enumerate(recordings):
@@ -157,12 +204,12 @@ def _from_recordings(recordings: list[Recording], name: str) -> Windows:
         names = [item.output_names + item.input_names for item in (first, other)]
         if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
             raise InputError(f"Recording {i} has its channels in the order {names[1]}, and recording 0 in {names[0]}.")
-    pieces = [piece for recording in recordings for piece in recording.pieces()]
-    if not pieces:
+    parts = [_from_recording(recording) for recording in recordings]
+    if not any(part.y.isfinite().all(1).any() for part in parts):
         raise InputError(f"Every row of the {name} has a missing value.")
-    columns = [[p.y for p in pieces], [p.y[:, :0] if p.u is None else p.u for p in pieces], [p.t for p in pieces]]
-    y, u, t = ((torch.cat(parts) if len(parts) > 1 else parts[0]).detach() for parts in columns)
-    lengths = torch.tensor([len(piece) for piece in pieces], device=y.device)
+    if len(parts) == 1:
+        return parts[0]
+    y, u, t, lengths = (torch.cat([getattr(part, field) for part in parts]) for field in ("y", "u", "t", "lengths"))
     return Windows(y, u, t, lengths, first.dt, first.output_names, first.input_names)
 
 

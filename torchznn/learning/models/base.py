@@ -1,37 +1,23 @@
 """What the five learned models share: a network on standardised features, under a rule that each defines."""
 
-import copy
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchznn.core.errors import InputError
-from torchznn.core.io.files import PathLike, atomic
-from torchznn.core.tensors import Rows, as_tensor, choice, count
+from torchznn.core.tensors import choice, count
+from torchznn.learning.models.arguments import MAX_LAGS, MAX_WEIGHTS, checked_delays, checked_limits, whole_numbers
 from torchznn.learning.models.features import Features
-from torchznn.learning.models.file_format import FORMAT_VERSION, KEY
-from torchznn.learning.models.prediction import Prediction, predict
+from torchznn.learning.models.model import Model
 from torchznn.learning.models.regressors import MLP, RBF, Custom, Regressor
-from torchznn.learning.models.stepper import Stepper
-from torchznn.learning.models.training_range import RANGE_MARGIN, RangeWarning
 
 #: A window of outputs ↦ what the network says there, with the inputs fixed.
 Rate = Callable[[Tensor], Tensor]
 
-MAX_LAGS = 1000
-MAX_WEIGHTS = 10_000_000
-_BLOCK_ROWS = 2**14
 
-
-def _whole_numbers(value: Any, name: str, least: int) -> list[int]:
-    values = value.tolist() if hasattr(value, "tolist") else value
-    return [count(item, name, least) for item in (values if isinstance(values, list | tuple) else [values])]
-
-
-class NeuralIntegrator(Stepper):
+class NeuralIntegrator(Model):
     """The base of `ETUNI`, `NARMAX`, `RKNN`, `ABNN` and `PCNN`: net(φ) = offset + scale·(body(φ) + Aφ + c).
 
     φ holds the newest output, the differences of the older ones, and the inputs. `tz.fit` standardises φ and
@@ -59,11 +45,6 @@ class NeuralIntegrator(Stepper):
     (3, torch.Size([10, 2]))
     """
 
-    kinds: ClassVar[dict[str, type["NeuralIntegrator"]]] = {}
-    #: Part of the file format.
-    kind: ClassVar[str]
-    #: The samples that one call of the network predicts.
-    ahead = 1
     #: The earlier windows that a multistep rule needs.
     extra_lags = 0
 
@@ -71,11 +52,6 @@ class NeuralIntegrator(Stepper):
     scale: Tensor
     output_range: Tensor
     input_range: Tensor
-
-    def __init_subclass__(cls, kind: str | None = None) -> None:
-        if kind:
-            cls.kind = kind
-            NeuralIntegrator.kinds[kind] = cls
 
     def __init__(
         self,
@@ -97,26 +73,22 @@ class NeuralIntegrator(Stepper):
         inputs, lags = count(inputs, "inputs", 0), count(lags, "lags")
         feedthrough = bool(feedthrough and inputs)
         input_lags = lags if input_lags is None else count(input_lags, "input_lags", 1 - feedthrough)
-        delays, angles = _whole_numbers(delay, "delay", 0), sorted(set(_whole_numbers(angles, "angles", 0)))
-        delays = delays * inputs if len(delays) == 1 else delays
-        if len(delays) != inputs:
-            raise InputError(f"delay must be one number, or one for each of the {inputs} inputs; got {delay}.")
+        delays, angles = checked_delays(delay, inputs), sorted(set(whole_numbers(angles, "angles", 0)))
         if angles and angles[-1] >= inputs:
             raise InputError(f"angles holds numbers of inputs, from 0; got {angles}, and there are {inputs} inputs.")
         rows, dead = input_lags + feedthrough, max(delays, default=0)
         if max(lags, input_lags + dead, self.ahead) > MAX_LAGS:
             raise InputError(f"A model may look at most {MAX_LAGS} samples back or ahead; use a longer dt.")
         super().__init__(outputs, inputs, dt, lags + self.extra_lags, rows + dead, feedthrough)
-        self.lags, self.integrating = lags, bool(integrating)
+        self.lags, self.integrating, self.angles = lags, bool(integrating), tuple(angles)
         self.features = Features(self.outputs, lags, rows + self.ahead - 1, delays, angles, not integrating)
         if not self.features.size:
             raise InputError("An integrating model without inputs needs lags of 2 or more; its network sees nothing.")
-        #: The arguments that rebuild this model, as plain data.
-        self.settings: dict[str, Any] = {
+        self.settings = {
             "outputs": self.outputs,
             "inputs": inputs,
             "dt": self.dt,
-            "hidden": _whole_numbers(hidden, "hidden", 0) or [0],
+            "hidden": whole_numbers(hidden, "hidden", 0) or [0],
             "lags": lags,
             "input_lags": input_lags,
             "feedthrough": feedthrough,
@@ -133,7 +105,7 @@ class NeuralIntegrator(Stepper):
         everything = unit.new_tensor([[-torch.inf], [torch.inf]])
         self.register_buffer("output_range", everything.repeat(1, self.outputs))
         self.register_buffer("input_range", everything.repeat(1, inputs))
-        self.limits = None if limits is None else self._checked_limits(limits)
+        self.limits = checked_limits(limits, self.outputs)
 
     def _build(self, network: Any) -> Regressor:
         hidden = self.settings["hidden"]
@@ -152,19 +124,9 @@ class NeuralIntegrator(Stepper):
             built.reset(generator, torch.randn(100, sizes[0], generator=generator, device="cpu"))
         return built
 
-    def _checked_limits(self, limits: Any) -> Tensor:
-        message = f"limits must be (low, high), each a number or {self.outputs} of them, with low < high; got {limits}."
-        try:
-            ends = [as_tensor(end, "limits", torch.float64, self.scale.device, finite=False) for end in limits]
-            low, high = (end.expand(self.outputs) for end in ends)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(message) from error
-        if not (low < high).all():
-            raise InputError(message)
-        return torch.stack([low, high])
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.settings.items())
+    @property
+    def dead_time(self) -> list[int]:
+        return self.settings["delay"]
 
     @property
     def shallow(self) -> bool:
@@ -221,100 +183,9 @@ class NeuralIntegrator(Stepper):
         value, jacobian, _ = self.jacobians(y, u, False)
         return value.reshape(*batch, -1), jacobian.reshape(*batch, *jacobian.shape[1:])
 
-    def rollout(self, past: Tensor, u: Tensor) -> Tensor:
-        """An unchecked free run (B, steps, ny) from windows (B, L, ny), under inputs (B, M + steps − 1, nu)."""
-        rows = list(past.unbind(1))
-        for inputs in windows(u, self.input_lags).unbind(1):
-            rows.append(self(torch.stack(rows[-self.output_lags :], 1), inputs))
-        return torch.stack(rows[self.output_lags :], 1)
-
-    def _run(self, past: Tensor, u: Tensor) -> Tensor:
-        batch, length = past.shape[1:-1], u.shape[-2]
-        size = batch.numel()
-        inputs = u.reshape(size, length, self.inputs)
-        recent = past[-self.output_lags :].reshape(self.output_lags, size, self.outputs).transpose(0, 1)
-        rows = Rows(length)
-        rows.add(past)
-        block = self.ahead * max(1, _BLOCK_ROWS // (self.ahead * max(size, 1)))
-        for start in range(len(past), length, block):
-            first, rows_in = (
-                start + self.feedthrough - self.input_lags,
-                min(block, length - start) + self.input_lags - 1,
-            )
-            drive = inputs[:, first : first + rows_in] if self.inputs else inputs.new_zeros(size, rows_in, 0)
-            values = self.rollout(recent, drive)
-            if not values.isfinite().all():
-                # The plain loop finds the row, and raises with the run up to there.
-                return super()._run(past, u)
-            recent = torch.cat([recent, values], 1)[:, -self.output_lags :]
-            rows.add(values.transpose(0, 1).reshape(-1, *batch, self.outputs))
-        result = rows.result()
-        for note in self.excursions(result, u.movedim(-2, 0)):
-            warnings.warn(note, RangeWarning, stacklevel=3)
-        return result
-
-    def excursions(self, y: Tensor, u: Tensor) -> list[str]:
-        """A sentence for each channel of y (T, ..., ny) and u (T, ..., nu) that leaves the training range."""
-        notes = []
-        for role, values, (low, high) in (("output", y, self.output_range), ("input", u, self.input_range)):
-            margin = RANGE_MARGIN * (high - low)
-            outside = (values < low - margin) | (values > high + margin)
-            for i in outside.flatten(0, -2).any(0).nonzero().flatten().tolist():
-                name = getattr(self.report, f"{role}_names")[i] if self.report else i
-                least, most = values[..., i].detach().aminmax()
-                notes.append(
-                    f"The {role} {name} leaves the training range [{low[i]:.4g}, {high[i]:.4g}] at row "
-                    f"{int(outside[..., i].nonzero()[0, 0])} and spans [{least:.4g}, {most:.4g}]; "
-                    "the model extrapolates there."
-                )
-        return notes
-
-    def predict(self, data: Any, start: int | None = None) -> Prediction:
-        """Run free over a `Recording`, each gap-free piece on its own, and measure the error.
-
-        Args:
-            data: a `Recording`, or a list of them.
-            start: the measured rows of each piece that start the model and are not scored; `history` by default.
-        """
-        return predict(self, data, start)
-
     def with_dt(self, dt: float) -> Self:
         """A copy that steps by `dt`. Only an RKNN, ABNN or PCNN with one lag has one."""
         raise InputError(
             f"{type(self).__name__} learns the step over dt = {self.dt:g} and is tied to it. "
             f"Train it again at dt = {dt}, or use an RKNN with one lag."
         )
-
-    def export(self) -> torch.export.ExportedProgram:
-        """One step, from windows (B, L, ny) and (B, M, nu) to (B, ny), by `torch.export`, for any B."""
-        example = (
-            self.scale.new_zeros(2, self.output_lags, self.outputs),
-            self.scale.new_zeros(2, self.input_lags, self.inputs),
-        )
-        batch = {0: torch.export.Dim("batch")}
-        return torch.export.export(copy.deepcopy(self), example, dynamic_shapes=(batch, batch))
-
-    def save(self, path: PathLike) -> None:
-        """Write the model at exactly `path`, for `tz.load`."""
-        with atomic(path) as scratch, scratch.open("wb") as stream:
-            torch.save({KEY: self.pack()}, stream)
-
-    def pack(self) -> dict[str, Any]:
-        """The model as the plain data that a file holds; `storage.unpack` rebuilds it."""
-        report = None
-        if self.report:
-            baseline = self.report.baseline
-            report = {**vars(self.report), "baseline": baseline and baseline.pack()}
-        state = {name: value.detach().cpu() for name, value in self.state_dict().items()}
-        return {
-            "version": FORMAT_VERSION,
-            "kind": self.kind,
-            "settings": self.settings,
-            "state": state,
-            "report": report,
-        }
-
-
-def windows(rows: Tensor, length: int) -> Tensor:
-    """All windows (B, T − length + 1, length, n) of rows (B, T, n), as a view."""
-    return rows.unfold(1, length, 1).transpose(2, 3)

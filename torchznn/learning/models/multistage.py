@@ -11,6 +11,7 @@ from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import count, positive
 from torchznn.learning.models.base import NeuralIntegrator, Rate
+from torchznn.learning.models.free_run import iterate
 
 # By order, with the newest derivative first. Moulton's first weight goes with the predicted point.
 _BASHFORTH = {1: (1.0,), 2: (3 / 2, -1 / 2), 3: (23 / 12, -16 / 12, 5 / 12), 4: (55 / 24, -59 / 24, 37 / 24, -9 / 24)}
@@ -24,12 +25,17 @@ def _combine(weights: tuple[float, ...], values: list[Tensor]) -> Tensor:
     return total
 
 
-def _runge_kutta(rate: Rate, y: Tensor, dt: float) -> Tensor:
-    """Within the step the whole window moves with its newest row, so its differences stay as they are."""
+def runge_kutta(rate: Rate, y: Tensor, dt: float) -> Tensor:
+    """One step of the classical rule of order 4."""
     slopes = [rate(y)]
     for share in (0.5, 0.5, 1.0):
-        slopes.append(rate(y.add(slopes[-1][..., None, :], alpha=share * dt)))
-    return y[..., -1, :].add(_combine((1 / 6, 1 / 3, 1 / 3, 1 / 6), slopes), alpha=dt)
+        slopes.append(rate(y.add(slopes[-1], alpha=share * dt)))
+    return y.add(_combine((1 / 6, 1 / 3, 1 / 3, 1 / 6), slopes), alpha=dt)
+
+
+def _runge_kutta(rate: Rate, y: Tensor, dt: float) -> Tensor:
+    """Within the step the whole window moves with its newest row, so its differences stay as they are."""
+    return runge_kutta(lambda window: rate(window)[..., None, :], y, dt)[..., -1, :]
 
 
 class Instantaneous(NeuralIntegrator):
@@ -134,12 +140,13 @@ class ABNN(Instantaneous, kind="abnn"):
     def least_history(self) -> int:
         return 1 if self.has_field else self.history
 
-    def _run(self, past: Tensor, u: Tensor) -> Tensor:
-        for k in range(len(past), min(self.history, u.shape[-2])):
-            inputs = u[..., k - 1 : k, :]
-            row = _runge_kutta(lambda y, inputs=inputs: self.rate(y, inputs), past[-1][..., None, :], self.dt)  # type: ignore[misc]
-            past = torch.cat([past, (row if self.limits is None else row.clamp(*self.limits))[None]])
-        return super()._run(past, u) if len(past) >= self.history else past
+    def continued(self, past: Tensor, u: Tensor) -> Tensor:
+        lacking = u[len(past) - 1 : min(self.history, len(u)) - 1]
+        started = iterate(self._starting_step, past[-1], lacking)
+        return super().continued(torch.cat([past, started[1:]]), u)
+
+    def _starting_step(self, y: Tensor, u: Tensor) -> Tensor:
+        return self.clamp(_runge_kutta(lambda window: self.rate(window, u[..., None, :]), y[..., None, :], self.dt))
 
 
 class PCNN(ABNN, kind="pcnn"):

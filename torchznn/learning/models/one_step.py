@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import count
-from torchznn.learning.models.base import NeuralIntegrator, Rate, windows
-from torchznn.learning.models.folded import run_folded
+from torchznn.learning.models.base import NeuralIntegrator, Rate
+from torchznn.learning.models.free_run import can_run_folded, iterate, run_folded
 from torchznn.learning.models.regressors import MLP, with_one
-from torchznn.learning.models.stepper import Stepper
+from torchznn.learning.models.stepper import Stepper, windows
 
 
 class OneShot(NeuralIntegrator):
@@ -57,9 +57,10 @@ class OneShot(NeuralIntegrator):
         return on_windows[:h], bias[:h], V, on_windows[h:], bias[h:]
 
     def rollout(self, past: Tensor, u: Tensor) -> Tensor:
-        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (past, u, *self.parameters()))
-        if tracked or not self.shallow or past.device.type != "cpu":
+        if not (self.shallow and can_run_folded(past, u, *self.parameters())):
             return super().rollout(past, u)
+        batch = past.shape[:-2]
+        past, u = (x.reshape(batch.numel(), *x.shape[-2:]) for x in (past, u))
         with torch.no_grad():
             on_features, on_windows, V = self._stacked()
             inputs = windows(u, self.input_lags)
@@ -67,7 +68,8 @@ class OneShot(NeuralIntegrator):
             at_rest = self.features(past.new_zeros(*inputs.shape[:2], *past.shape[1:]), inputs)
             drive = torch.nn.functional.linear(at_rest, on_features[:, :-1], on_features[:, -1])
             readout = torch.cat([V, torch.eye(self.outputs, dtype=V.dtype, device=V.device)], 1)
-            return run_folded(on_windows[:, : self.features.split], readout, drive, past.detach(), self.limits)
+            y = run_folded(on_windows[:, : self.features.split], readout, drive, past.detach(), self.limits)
+        return y.reshape(*batch, *y.shape[1:])
 
 
 class ETUNI(OneShot, kind="etuni"):
@@ -105,12 +107,16 @@ class ETUNI(OneShot, kind="etuni"):
     def rollout(self, past: Tensor, u: Tensor) -> Tensor:
         if self.ahead == 1:
             return super().rollout(past, u)
-        leaps = []
-        for inputs in windows(self._held(u), self.input_lags + self.ahead - 1)[:, :: self.ahead].unbind(1):
-            leap = past[:, -1:] + self.dt * self.rate(past, inputs).unflatten(1, (self.ahead, -1)).cumsum(1)
-            leaps.append(leap if self.limits is None else leap.clamp(self.limits[0], self.limits[1]))
-            past = torch.cat([past, leaps[-1]], 1)[:, -self.lags :]
-        return torch.cat(leaps, 1)[:, : u.shape[1] - self.input_lags + 1]
+        inputs = windows(self._held(u), self.input_lags + self.ahead - 1)[..., :: self.ahead, :, :]
+        start = torch.cat([past[..., :1, :]] * self.ahead + [past], -2)
+        leaps = iterate(self._leap, start, inputs.unbind(-3))[1:, ..., -self.ahead :, :]
+        return leaps.movedim(0, -3).flatten(-3, -2)[..., : u.shape[-2] - self.input_lags + 1, :]
+
+    def _leap(self, recent: Tensor, u: Tensor) -> Tensor:
+        """The last `lags` + `ahead` outputs, moved on by one call of the network."""
+        past = recent[..., self.ahead :, :]
+        means = self.rate(past, u).unflatten(-1, (self.ahead, -1))
+        return torch.cat([past, self.clamp(past[..., -1:, :] + self.dt * means.cumsum(-2))], -2)
 
 
 class NARMAX(OneShot, kind="narmax"):

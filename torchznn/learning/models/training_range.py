@@ -1,5 +1,10 @@
 """The range of the training data, outside which a model is a guess."""
 
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
 #: A value counts as outside the training range beyond this share of the range's width.
 RANGE_MARGIN = 0.05
 
@@ -10,3 +15,25 @@ class RangeWarning(UserWarning):
     >>> issubclass(tz.learning.RangeWarning, UserWarning)
     True
     """
+
+
+def excursions(
+    role: str, values: Tensor, known: Tensor, names: Sequence[object], angles: Sequence[int] = ()
+) -> list[str]:
+    """A sentence for each channel of values (T, ..., n) that leaves its `known` range, (2, n)."""
+    low, high = known
+    margin = RANGE_MARGIN * (high - low)
+    outside = (values < low - margin) | (values > high + margin)
+    notes = []
+    for i in outside.flatten(0, -2).any(0).nonzero().flatten().tolist():
+        # An angle that was seen all the way round has no range to leave.
+        if i in angles and high[i] - low[i] + 2 * margin[i] >= math.tau:
+            continue
+        channel = values[..., i].detach()
+        least, most = channel[~channel.isnan()].aminmax()
+        notes.append(
+            f"The {role} {names[i]} leaves the training range [{low[i]:.4g}, {high[i]:.4g}] at row "
+            f"{int(outside[..., i].nonzero()[0, 0])} and spans [{least:.4g}, {most:.4g}]; "
+            "the model extrapolates there."
+        )
+    return notes

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from torchznn.learning.data.windows import Batch, Windows
-from torchznn.learning.models.base import NeuralIntegrator, windows
+from torchznn.learning.models.base import NeuralIntegrator
 from torchznn.learning.models.regressors import MLP
+from torchznn.learning.models.stepper import windows
 from torchznn.learning.training.optimizers import gram
 from torchznn.learning.training.sensitivities import block_steps, carry
 

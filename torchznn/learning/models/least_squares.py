@@ -1,0 +1,57 @@
+"""Many small nonlinear least-squares problems at once, as in the search for a state."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+#: From unknowns (..., n) to residuals (..., m) and their Jacobian (..., m, n).
+Residuals = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+_LEAST_DAMPING = 1e-14
+_DAMPING_AFTER_FAILURE = 1e-3
+_DAMPING_FACTOR = 10.0
+_RELATIVE_TOLERANCE = 1e-5
+
+
+def sum_of_squares(residuals: Tensor) -> Tensor:
+    """Over the last dimension, and infinite where a residual is NaN."""
+    return residuals.square().sum(-1).nan_to_num(torch.inf, torch.inf)
+
+
+@torch.no_grad()
+def minimize(residuals: Residuals, start: Tensor, tolerance: float, iterations: int = 30) -> tuple[Tensor, Tensor]:
+    """Levenberg-Marquardt for each member. Returns the unknowns and their sum of squares.
+
+    It ends when no member's step promises to lower that sum by more than `tolerance`.
+    """
+    x = start
+    r, J = residuals(x)
+    cost = sum_of_squares(r)
+    damping = torch.full_like(cost, _LEAST_DAMPING, dtype=torch.float64)
+    for _ in range(iterations):
+        step, promised = _damped_step(r, J, damping)
+        if not (promised > tolerance + _RELATIVE_TOLERANCE * cost).any():
+            break
+        trial = x + step.to(x.dtype)
+        trial_r, trial_J = residuals(trial)
+        trial_cost = sum_of_squares(trial_r)
+        better = trial_cost < cost
+        x = torch.where(better[..., None], trial, x)
+        r = torch.where(better[..., None], trial_r, r)
+        J = torch.where(better[..., None, None], trial_J, J)
+        cost = torch.where(better, trial_cost, cost)
+        raised = (damping * _DAMPING_FACTOR).clamp_min(_DAMPING_AFTER_FAILURE)
+        damping = torch.where(better, (damping / _DAMPING_FACTOR).clamp_min(_LEAST_DAMPING), raised)
+    return x, cost
+
+
+def _damped_step(r: Tensor, J: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:
+    """The step and the predicted reduction."""
+    r, J = r.double().nan_to_num(0, 0, 0), J.double().nan_to_num(0, 0, 0)
+    curvature = J.mT @ J
+    gradient = J.mT @ r[..., None]
+    diagonal = curvature.diagonal(0, -2, -1)
+    diagonal += damping[..., None] * diagonal + torch.finfo(torch.float64).tiny
+    step = -torch.linalg.solve_ex(curvature, gradient).result.nan_to_num(0, 0, 0)
+    return step[..., 0], -(step * gradient).sum((-2, -1))
