@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MINIMUM ?= .venv-minimum
 
-.PHONY: run test lint benchmark
+.PHONY: run test test-minimum lint benchmark
 
 run: .venv/.has-all
 	$(BIN)/python simulate.py
@@ -9,6 +10,14 @@ run: .venv/.has-all
 test: .venv/.has-dev
 	$(BIN)/python -m pytest -q -n auto
 	$(BIN)/python -m pytest -q -n auto --second-device tests
+
+# The tests on the oldest versions that pyproject.toml allows. TORCH=2.13.0 takes another torch than the oldest.
+test-minimum:
+	$(PYTHON) -m venv $(MINIMUM)
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml \
+		| sed -e 's/>=/==/' $(if $(TORCH),-e 's/^torch==.*/torch==$(TORCH)/') > $(MINIMUM)/constraints.txt
+	$(MINIMUM)/bin/python -m pip install -q -c $(MINIMUM)/constraints.txt -e ".[test]"
+	$(MINIMUM)/bin/python -m pytest -q $(or $(TESTS),-n auto)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ hydra:
     dir: logs/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: ${job_folder:${hydra.job.num},${hydra.overrides.task}}  # 3_dznn_gain-100: TensorBoard's name for the job
   callbacks:
+    run:
+      _target_: torchznn.experiments.runtime.startup.SingleRun
     sweep:
       _target_: torchznn.experiments.sweeps.callback.Sweep
   hydra_logging:

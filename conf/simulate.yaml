@@ -7,7 +7,7 @@ defaults:
   - noise: null
   - experiment: null
 
-task: zeroing.solve  # a function in torchznn.experiments.tasks
+task: zeroing.solve  # a function in torchznn.experiments.tasks; the schema of its settings stands beside it
 objective: residual  # the metric that a sweeper gets
 
 hydra:

@@ -8,6 +8,10 @@ defaults:
 task: control.control
 objective: tracking_rmse
 fit: null
+callbacks:
+  checkpoint: null
+  progress:
+    description: Controlling
 checkpoint: ???  # model.pt or last.ckpt
 plant: null  # what is controlled: another checkpoint, or a tz.Plant as {_target_: ...}; by default the model itself
 

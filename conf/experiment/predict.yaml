@@ -8,6 +8,8 @@ defaults:
 task: learning.predict
 objective: null  # for a sweep over checkpoints, prediction_rmse
 fit: null
+callbacks: null
+loggers: null
 checkpoint: ???  # model.pt or last.ckpt; the columns are those that it was trained on, unless you name others
 y0: null  # for a file with inputs only: the outputs at rest, before its first row
 data:

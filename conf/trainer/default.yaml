@@ -1,4 +1,5 @@
 # One process. These are arguments of lightning.Trainer; add others as +trainer.key=value.
+_target_: lightning.Trainer
 accelerator: auto  # follows device
 devices: 1
 num_nodes: 1

@@ -28,7 +28,7 @@ def start():
     def run(command, *arguments, **environment):
         return subprocess.Popen(
             [sys.executable, str(ROOT / f"{command}.py"), *_words(arguments)],
-            env={**os.environ, "PYTHONPATH": str(TOY), **environment},
+            env={**os.environ, "PYTHONPATH": f"{TOY}{os.pathsep}{ROOT}", **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -51,7 +51,7 @@ def test_two_runs_started_at_once_have_their_own_folders(start):
     pair = [start("simulate", "toy", f"rate={rate}") for rate in (1, -1)]
     outputs = [process.communicate(timeout=120)[0] for process in pair]
     assert [process.returncode for process in pair] == [0, 1]
-    assert outputs[1] == "Error: rate must be a positive number; got -1.\n"
+    assert outputs[1] == "Error: rate must be a positive number; got -1.0.\n"
     assert sorted(OmegaConf.load(file).rate for file in Path("logs/simulate").glob("*/config.yaml")) == [-1, 1]
 
 
@@ -73,9 +73,14 @@ def test_two_runs_started_at_once_have_their_own_folders(start):
         (["simulate", "toy", "device=gpu"], "device=gpu is not available. Choose from auto, cpu"),
         (["simulate", "toy", "device=cuda:99"], "device=cuda:99 is not available"),
         (["simulate", "toy", "seed=one"], "seed must be a whole number"),
-        (["simulate", "toy", "draw=no"], "draw must be true or false"),
+        (["simulate", "toy", "draw=maybe"], "draw must be true or false"),
         (["simulate", "toy", "plant=3"], "plant is a section; set one of plant.note"),
-        (["simulate", "toy", "samples=many"], "samples is 'many', where a whole number such as 5 is usual"),
+        (["simulate", "toy", "samples=many"], "samples must be a whole number; got 'many'"),
+        (["train", "fit.epochs=2.5"], "fit.epochs must be a whole number; got 2.5"),
+        (["train", "data.example=[a,1]"], "data.example must be a list in brackets, and each item a number"),
+        (["train", "+callbacks.mine=3"], "callbacks takes a Lightning Callback"),
+        (["train", "+callbacks.mine._target_=no.Such"], "no.Such"),
+        (["train", "+trainer.epochs=3"], "The trainer cannot be built from these settings"),
         (["simulate", "toy", "samples=-1"], "error.txt"),
         (["simulate", "toy", "objective=cost"], "objective=cost is not among the metrics"),
         (["simulate", "toy", "task=nothing.here"], "task=nothing.here must be module.function"),

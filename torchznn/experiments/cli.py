@@ -3,14 +3,13 @@
 import argparse
 import contextlib
 import gc
-import importlib.util
 import logging
 import math
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
-from hydra.errors import HydraException, InstantiationException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -28,23 +27,17 @@ from torchznn.core.results.base import Result
 from torchznn.core.tensors import count
 from torchznn.experiments.runtime import catalog, overrides
 from torchznn.experiments.runtime.catalog import CONFIGS
-from torchznn.experiments.runtime.processes import is_primary, join
-from torchznn.experiments.runtime.run_folder import Metrics, Run, choose_device
+from torchznn.experiments.runtime.earlier_runs import claim, named_files
+from torchznn.experiments.runtime.processes import is_primary, join, worker_number
+from torchznn.experiments.runtime.run_folder import CHECKPOINT, Metrics, Run, choose_device
+from torchznn.experiments.runtime.startup import Refused, held
+from torchznn.experiments.runtime.task import checked_task
 from torchznn.experiments.runtime.terminal import show
-from torchznn.experiments.sweeps.callback import launcher, summarised
-from torchznn.experiments.sweeps.outcome import Outcome
+from torchznn.experiments.runtime.termination import Terminated, raising_on_sigterm
+from torchznn.experiments.sweeps.callback import launcher
+from torchznn.experiments.sweeps.outcome import Outcome, failure_value
 
-
-def _task(name: str) -> Callable[[DictConfig, Run], Metrics]:
-    """A function of a module in tasks/, one in papers/ under that prefix, or else one of the user's own."""
-    module, _, function = name.rpartition(".")
-    if module.startswith("papers."):
-        module = f"torchznn.experiments.{module}"
-    elif (Path(__file__).with_name("tasks") / f"{module}.py").is_file():
-        module = f"torchznn.experiments.tasks.{module}"
-    if not module or not importlib.util.find_spec(module) or not hasattr(importlib.import_module(module), function):
-        raise InputError(f"task={name} must be module.function, in torchznn.experiments.tasks or on Python's path.")
-    return getattr(importlib.import_module(module), function)
+_STOPPED = "Stopped by SIGTERM."
 
 
 def _keep_partial(error: SolverError, run: Run) -> None:
@@ -67,6 +60,7 @@ def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
 
     matplotlib.use("Agg")
     folder = run.folder
+    task = checked_task(config)
     config.seed = count(config.seed, "seed", least=0)
     torch.manual_seed(config.seed)
     leaves = overrides.flatten(OmegaConf.to_container(config, resolve=True))
@@ -74,10 +68,9 @@ def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
     settings = {key: value for key, value in leaves if "._" not in key and (len(str(value)) <= 40 or key in typed)}
     if run.primary:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "error.txt").unlink(missing_ok=True)
         OmegaConf.save(config, folder / "config.yaml", resolve=True)
     try:
-        returned = _task(str(config.task))(config, run)
+        returned = task(config, run)
         metrics = {name: value.item() if hasattr(value, "item") else value for name, value in returned.items()}
         run.finish({**typed, **settings}, metrics, config.objective)
     except SolverError as error:
@@ -106,58 +99,110 @@ def _warn(message: Warning | str, *details: Any, **more: Any) -> None:
         logging.getLogger("torchznn").warning("%s", message)
 
 
-def _job(config: DictConfig) -> Any:
-    """One run. In a sweep it records its outcome and raises nothing, as Hydra would start no further batch."""
-    setup = HydraConfig.get()
-    command, folder = str(setup.job.config_name), Path(setup.runtime.output_dir)
-    sweep = setup.mode == RunMode.MULTIRUN
+def _run_job(config: DictConfig, setup: Any, folder: Path) -> tuple[Run, Metrics]:
     typed = dict.fromkeys(text.lstrip("+").partition("=")[0] for text in setup.overrides.task)
     typed |= {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
-    join(config.get("trainer") or {})
-    outcome = Outcome.begin(setup, str(config.objective or "")) if sweep else None
-    hints: list[str] = []
+    sweep = setup.mode == RunMode.MULTIRUN
+    device = choose_device(config.device, worker_number(config.get("trainer") or {}))
+    if device.index is not None:
+        # Whatever says only "cuda" would otherwise take memory on card 0.
+        torch.cuda.set_device(device)
+    run = Run(folder, device, sweep=sweep, alone=not sweep or launcher(setup) == "basic")
+    with raising_on_sigterm(), warnings.catch_warnings():
+        warnings.showwarning = _warn
+        return run, _execute(config, run, typed)
+
+
+def _record_failure(folder: Path, message: str) -> None:
+    if is_primary():
+        (folder / "error.txt").write_text(f"{message}\n\n{traceback.format_exc()}", encoding="utf-8")
+
+
+def _record_stop(folder: Path) -> str:
+    checkpoint = folder / CHECKPOINT
+    message = _STOPPED
+    if checkpoint.exists():
+        message += f" To continue, repeat the settings and add resume={checkpoint}"
+    _record_failure(folder, message)
+    return message
+
+
+def _single_job(config: DictConfig, setup: Any, folder: Path) -> None:
     try:
-        hints = overrides.wrong_types(command, setup.overrides.task, config)
-        alone = not sweep or launcher(setup) == "basic"
-        run = Run(folder, choose_device(config.device), sweep=sweep, alone=alone)
-        with warnings.catch_warnings():
-            warnings.showwarning = _warn
-            metrics = _execute(config, run, typed)
+        _, metrics = _run_job(config, setup, folder)
+    except Terminated as stop:
+        stop.add_note(_record_stop(folder))
+        raise
     except Exception as error:
-        message = _describe(error, command, folder)
-        # Our own messages name the setting; where another library's does not, a value of the wrong kind is the suspect.
-        if not isinstance(error, TorchZNNError) or isinstance(error.__cause__, InstantiationException):
-            message = " ".join([*hints, message])
-        if is_primary():
-            (folder / "error.txt").write_text(f"{message}\n\n{traceback.format_exc()}", encoding="utf-8")
-        if outcome is None:
-            # Hydra would put a line of its own above an exception.
-            raise SystemExit(f"Error: {message}" if is_primary() else 1) from error
-        outcome.end(setup, error=message)
-        return math.nan
-    if outcome is not None:
-        outcome.curve = run.errors.get(f"error/{config.objective}") or next(iter(run.errors.values()), None)
-        outcome.end(setup, metrics=metrics)
-    elif is_primary():
+        message = _describe(error, setup.job.config_name, folder)
+        _record_failure(folder, message)
+        # Hydra would put a line of its own above an exception.
+        raise SystemExit(f"Error: {message}" if is_primary() else 1) from error
+    if is_primary():
         show(["metric", "value"], list(metrics.items()))
         print(f"Saved in {folder}")
-    return metrics.get(config.objective)
+
+
+def _sweep_job(config: DictConfig, setup: Any, folder: Path) -> Any:
+    """Record the job's outcome and return its objective. An exception would keep Hydra from the next batch."""
+    outcome = Outcome.begin(setup, str(config.objective or ""))
+    with contextlib.ExitStack() as stack:
+        try:
+            if is_primary():
+                # SLURM restarts a preempted job in the same folder.
+                stack.enter_context(claim(folder, named_files(config)))
+        except InputError as error:
+            outcome.end(setup, error=str(error))
+            return failure_value(setup)
+        try:
+            run, metrics = _run_job(config, setup, folder)
+        except Terminated:
+            outcome.end(setup, error=_record_stop(folder))
+            raise
+        except Exception as error:
+            message = _describe(error, setup.job.config_name, folder)
+            _record_failure(folder, message)
+            outcome.end(setup, error=message)
+            return failure_value(setup)
+    outcome.curve = run.errors.get(f"error/{config.objective}") or next(iter(run.errors.values()), None)
+    outcome.end(setup, metrics=metrics)
+    objective = metrics.get(config.objective)
+    return failure_value(setup) if isinstance(objective, float) and math.isnan(objective) else objective
+
+
+def _job(config: DictConfig) -> Any:
+    """What Hydra calls for a run, and for each job of a sweep."""
+    setup = HydraConfig.get()
+    join(config.get("trainer") or {})
+    job = _sweep_job if setup.mode == RunMode.MULTIRUN else _single_job
+    return job(config, setup, Path(setup.runtime.output_dir))
+
+
+def _start_hydra(command: str) -> None:
+    if sys.version_info >= (3, 14):
+        # Hydra 1.3 gives argparse a help text that is not a string, which Python checks from 3.14 on.
+        argparse.ArgumentParser._check_help = lambda self, action: None
+    OmegaConf.register_new_resolver("overview", catalog.overview, replace=True)
+    sys.argv[1:] = [overrides.quoted(text, bool({"-m", "--multirun"} & set(sys.argv))) for text in sys.argv[1:]]
+    overrides.check_choices(command, sys.argv[1:])
+    # With this set, Hydra raises its errors instead of printing them.
+    with raising_on_sigterm(), env_override({"HYDRA_FULL_ERROR": "1"}), held:
+        try:
+            hydra.main(str(CONFIGS), command, version_base="1.3")(_job)()
+        except Refused as refusal:
+            raise refusal.error from refusal.error.__cause__
 
 
 def _main(command: str) -> None:
     debugging = os.environ.get("HYDRA_FULL_ERROR") == "1"
     # Imports make enough objects to set off many collections, which find nothing.
     gc.set_threshold(50_000)
-    if sys.version_info >= (3, 14):
-        # Hydra 1.3 gives argparse a help text that is not a string, which Python checks from 3.14 on.
-        argparse.ArgumentParser._check_help = lambda self, action: None
-    OmegaConf.register_new_resolver("overview", catalog.overview, replace=True)
     try:
-        sys.argv[1:] = [overrides.quoted(text, bool({"-m", "--multirun"} & set(sys.argv))) for text in sys.argv[1:]]
-        overrides.check_choices(command, sys.argv[1:])
-        # With this set, Hydra raises its errors instead of printing them.
-        with env_override({"HYDRA_FULL_ERROR": "1"}), summarised():
-            hydra.main(str(CONFIGS), command, version_base="1.3")(_job)()
+        _start_hydra(command)
+    except Terminated as stop:
+        if is_primary():
+            print(*getattr(stop, "__notes__", [_STOPPED]), file=sys.stderr)
+        raise
     except (KeyboardInterrupt, SystemExit) as stop:
         # Lightning turns an interrupt into an exit.
         if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):

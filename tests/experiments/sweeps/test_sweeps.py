@@ -59,12 +59,17 @@ def test_the_slurm_config_submits_one_array(start, tmp_path):
     assert all(f"#SBATCH --{flag}" in script for flag in ("array=0-2", "partition=gpu", "gpus-per-node=1", "mem=8GB"))
 
 
-def test_an_option_that_does_not_exist_fails_only_its_own_jobs(invoke):
-    status, output = invoke(*sweep([1, 2]), "experiment=tyo,toy", "hydra.sweeper.max_batch_size=1")
-    table = pd.read_csv("out/summary.csv")
-    assert status == 1 and output.count("failed: There is no experiment=tyo") == 2
-    assert table.groupby("experiment").status.agg(list).to_dict() == {"toy": ["done"] * 2, "tyo": ["failed"] * 2}
-    assert invoke("simulate", "-m", "model=one,two")[1].startswith("Error: There is no model=one.")
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("experiment=toy,tyo", "There is no experiment=tyo."),
+        ("samples=5,6,many", "samples must be a whole number; got 'many'."),
+        ("sample=5,6", "There is no setting sample."),
+    ],
+)
+def test_a_mistake_stops_a_sweep_before_its_first_job(invoke, mistake, message):
+    status, output = invoke(*sweep([1, 2]), mistake, "hydra.sweeper.max_batch_size=1")
+    assert status == 1 and output.startswith(f"Error: {message}") and not Path("out").exists()
 
 
 def test_the_sweeper_gets_the_objective(invoke, monkeypatch):

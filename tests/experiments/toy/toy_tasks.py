@@ -3,15 +3,30 @@
 import os
 import signal
 import warnings
+from dataclasses import dataclass
 
 import torch
 
 import torchznn as tz
 from torchznn.core.results.plotting import panels
 from torchznn.core.tensors import positive
+from torchznn.experiments.runtime.schema import Settings
 
 
-def decay(config, run):
+@dataclass(kw_only=True)
+class PlantSettings:
+    note: str
+
+
+@dataclass(kw_only=True)
+class DecaySettings(Settings):
+    rate: float
+    samples: int
+    draw: bool
+    plant: PlantSettings
+
+
+def decay(config: DecaySettings, run):
     if config.rate == 9999:
         os.kill(os.getpid(), signal.SIGKILL)
     error = torch.exp(-positive(config.rate, "rate") * torch.linspace(0, 1, config.samples, dtype=torch.float64))

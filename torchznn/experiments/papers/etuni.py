@@ -3,18 +3,26 @@
 import functools
 import time
 import warnings
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.results.base import to_numpy
 from torchznn.core.results.plotting import panels
-from torchznn.core.tensors import as_tensor, positive
+from torchznn.core.tensors import as_tensor, count, positive
 from torchznn.experiments.runtime.config import build
 from torchznn.experiments.runtime.run_folder import Metrics, Run
-from torchznn.experiments.tasks.learning import drawn, example_run, mean_derivative_mse, paper_form, train_model
+from torchznn.experiments.tasks.learning import (
+    TrainSettings,
+    drawn,
+    example_run,
+    mean_derivative_mse,
+    paper_form,
+    train_model,
+)
 from torchznn.learning import ABNN, ETUNI, NARMAX, PCNN, RKNN, NeuralIntegrator, Plant, RangeWarning, interpolate
 from torchznn.learning.data.recording import Recording
 from torchznn.learning.models.multistage import Instantaneous
@@ -22,6 +30,26 @@ from torchznn.learning.models.multistage import Instantaneous
 _METHODS = ("chord", "parabola", "hermite")
 _BETWEEN = 20
 _SHOWN_STEPS = 4
+
+
+@dataclass(kw_only=True)
+class PoleSettings(TrainSettings):
+    dt: float
+    samples: int
+    box: list[float]
+    starts: list[float]
+    duration: float
+
+
+@dataclass(kw_only=True)
+class PendulumSettings(TrainSettings):
+    steps: list[float]
+
+
+@dataclass(kw_only=True)
+class IntegratorsSettings(TrainSettings):
+    hidden: Any
+    other_dt: float
 
 
 def _rms(errors: Tensor) -> float:
@@ -32,7 +60,7 @@ def _columns(curves: dict[str, Tensor], dt: float) -> Recording:
     return Recording(torch.stack(list(curves.values()), 1), dt=dt, output_names=list(curves))
 
 
-def pole(config: DictConfig, run: Run) -> Metrics:
+def pole(config: PoleSettings, run: Run) -> Metrics:
     """y' = y², whose solution y₀/(1 − y₀t) has a pole at t = 1/y₀, followed while it stays in the training box."""
     dt, (low, high) = positive(config.dt, "dt"), config.box
     if high * dt >= 1:
@@ -67,7 +95,7 @@ def pole(config: DictConfig, run: Run) -> Metrics:
     return {"relative_error": worst, "test_mse": mean_derivative_mse(model, plant, config.seed, run)}
 
 
-def pendulum(config: DictConfig, run: Run) -> Metrics:
+def pendulum(config: PendulumSettings, run: Run) -> Metrics:
     """Example 3: an E-TUNI for each dt, and one network for the instantaneous derivative, to interpolate with."""
     data, steps = config.data, [positive(dt, "Each of the steps") for dt in config.steps]
     plant = build(data.plant)
@@ -120,10 +148,10 @@ def pendulum(config: DictConfig, run: Run) -> Metrics:
     return {**metrics, "worst_test_mse": max(float(metrics[f"dt{dt:g}/test_mse"]) for dt in steps)}
 
 
-def integrators(config: DictConfig, run: Run) -> Metrics:
+def integrators(config: IntegratorsSettings, run: Run) -> Metrics:
     """The five models on the same data: one step, a free run, and a free run at a dt that they have not seen."""
     data, plant = config.data, build(config.data.plant)
-    records = drawn(plant, data.samples, data.steps, config.seed, run)
+    records = drawn(plant, data.samples, count(data.steps, "data.steps"), config.seed, run)
     examples = [
         example_run(p, data.example, data.duration, run) for p in (plant, build(data.plant, dt=config.other_dt))
     ]

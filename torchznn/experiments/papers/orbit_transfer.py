@@ -2,10 +2,10 @@
 
 import math
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from omegaconf import DictConfig
 from torch import Tensor
 
 from torchznn.control.predictive import ControlRun, PredictiveController
@@ -13,10 +13,10 @@ from torchznn.core.errors import InputError, SolverError
 from torchznn.core.results.base import to_numpy
 from torchznn.core.results.plotting import draw_entries, draw_norm, panels
 from torchznn.core.tensors import as_tensor, count, positive
-from torchznn.experiments.runtime.config import build
+from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
-from torchznn.experiments.tasks.control import fly
-from torchznn.experiments.tasks.learning import drawn, mean_derivative_mse, paper_form, plain, train_model
+from torchznn.experiments.tasks.control import ControllerSettings, fly
+from torchznn.experiments.tasks.learning import TrainSettings, drawn, mean_derivative_mse, paper_form, train_model
 from torchznn.learning.data.recording import Recording
 from torchznn.learning.models.plants import OrbitTransfer, Plant
 from torchznn.learning.storage import load_model
@@ -27,6 +27,14 @@ if TYPE_CHECKING:
 START = (1.0, 1.0, 0.0, 1.0)
 _NAMES = ("mass m", "radius r", "radial speed w", "transverse speed v")
 _ROUNDS = 40
+
+
+@dataclass(kw_only=True)
+class TransferSettings(TrainSettings):
+    checkpoint: str | None
+    horizons: Any
+    displacements: Any
+    controller: ControllerSettings
 
 
 def optimal_transfer(dt: float, duration: float = 3.3) -> Recording:
@@ -64,7 +72,7 @@ def optimal_transfer(dt: float, duration: float = 3.3) -> Recording:
     raise SolverError(f"No circular orbit was found for a duration of {duration:g}; the paper's is 3.3.")
 
 
-def transfer(config: DictConfig, run: Run) -> Metrics:
+def transfer(config: TransferSettings, run: Run) -> Metrics:
     """Compute the reference, learn the plant or load its model, and fly at each horizon from each start."""
     settings, plant, began = plain(config), build(config.data.plant), time.perf_counter()
     horizons = [count(x, "horizons") for x in _listed(settings["horizons"])]
@@ -88,7 +96,11 @@ def transfer(config: DictConfig, run: Run) -> Metrics:
     flights, began = {}, time.perf_counter()
     for horizon in horizons:
         controller, name = build(config.controller, model=model, horizon=horizon), f"horizon_{horizon}"
-        flights[horizon] = flight = fly(run, name, plant, controller, starts, reference.y, reference.u[:-1])
+        # The other callbacks are the fit's.
+        progress = (settings["callbacks"] or {}).get("progress")
+        callbacks = {"progress": progress and {**progress, "description": name}}
+        flight = fly(run, name, callbacks, config.loggers, plant, controller, starts, reference.y, reference.u[:-1])
+        flights[horizon] = flight
         run.save(name, flight)
         metrics |= {f"{name}/{label}": error for label, error in zip(labels, flight.error[-1].tolist(), strict=True)}
     metrics |= {"flight_seconds": time.perf_counter() - began}

@@ -1,10 +1,11 @@
 """Experiments that compare networks, activations and noise rejection."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from torch import Tensor
 
 from torchznn.core.errors import InputError
@@ -14,13 +15,40 @@ from torchznn.core.tensors import as_tensor, choice, positive
 from torchznn.experiments.runtime.catalog import CONFIGS
 from torchznn.experiments.runtime.config import build
 from torchznn.experiments.runtime.run_folder import Metrics, Run
-from torchznn.experiments.tasks.zeroing import distance, settling_time, simulate
+from torchznn.experiments.tasks.zeroing import SimulationSettings, SolveSettings, distance, settling_time, simulate
 from torchznn.zeroing.laws.noise import RandomNoise
 from torchznn.zeroing.networks import DZNN, GNN, IMRNN, NNN, ZNN
 from torchznn.zeroing.problems.matrix_equation import MatrixEquation, Pseudoinverse
 
 # Curves that coincide stay visible with different dashes.
 _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (3, 3)))
+
+
+@dataclass(kw_only=True)
+class ComparisonSettings(SimulationSettings):
+    gain: Any
+    models: list[str]
+    figures: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class InverseComparisonSettings(SimulationSettings):
+    A: list[Any]
+    gain: float
+    fastest_rate: float
+    imrnn: list[Any]
+
+
+@dataclass(kw_only=True)
+class ActivationSettings(SolveSettings):
+    activations: list[str]
+
+
+@dataclass(kw_only=True)
+class NoiseSettings(SolveSettings):
+    integral_gain: Any
+    double_integral_gain: Any
+    disturbances: dict[str, Any]
 
 
 def _option(group: str, name: str, **arguments: Any) -> Any:
@@ -36,7 +64,7 @@ def limit(problem: MatrixEquation, t: Tensor, y0: Tensor) -> Tensor:
     return problem.direct(c) + y0 - c.pinv("A") @ c["A"] @ y0 @ c["C"] @ c.pinv("C")
 
 
-def compare_networks(config: DictConfig, run: Run) -> Metrics:
+def compare_networks(config: ComparisonSettings, run: Run) -> Metrics:
     metrics: Metrics = {}
     for title, setup in config.figures.items():
         columns = len(setup.examples)
@@ -81,7 +109,7 @@ def _decay_rate(t: Tensor, gap: Tensor) -> float:
     return float((gap[first] / gap[last]).log() / (t[last] - t[first]))
 
 
-def compare_inverse_networks(config: DictConfig, run: Run) -> Metrics:
+def compare_inverse_networks(config: InverseComparisonSettings, run: Run) -> Metrics:
     A = as_tensor(OmegaConf.to_container(config.A), "A")
     problem = Pseudoinverse(A)
     eigenvalues = torch.linalg.svdvals(A) ** 2
@@ -113,7 +141,7 @@ def compare_inverse_networks(config: DictConfig, run: Run) -> Metrics:
     return metrics
 
 
-def compare_activations(config: DictConfig, run: Run) -> Metrics:
+def compare_activations(config: ActivationSettings, run: Run) -> Metrics:
     problem, metrics = build(config.problem), {}
     figure, (asymptotic, finite) = panels(1, 2, sharey=True)
     for index, name in enumerate(config.activations):
@@ -138,7 +166,7 @@ def compare_activations(config: DictConfig, run: Run) -> Metrics:
     return dict(metrics)
 
 
-def reject_noise(config: DictConfig, run: Run) -> Metrics:
+def reject_noise(config: NoiseSettings, run: Run) -> Metrics:
     problem = build(config.problem)
     shape = build(config.model, problem=problem).error_shape
     single = {"integral_gain": config.integral_gain}

@@ -4,12 +4,17 @@ from typing import Any
 
 import hydra
 from hydra.errors import InstantiationException
-from omegaconf import DictConfig
+from omegaconf import OmegaConf
 
 from torchznn.core.errors import InputError, TorchZNNError
 
 
-def build(node: DictConfig, **arguments: Any) -> Any:
+def plain(node: Any) -> Any:
+    """A config node as plain lists and dicts."""
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+def build(node: Any, **arguments: Any) -> Any:
     """The object that a config node describes, from plain lists and dicts, raising our own errors unwrapped."""
     try:
         return hydra.utils.instantiate(node, **arguments, _convert_="all")

@@ -1,4 +1,4 @@
-"""What the user typed: made acceptable to Hydra, checked, and explained when it cannot work."""
+"""What the user typed: made acceptable to Hydra, and explained when it cannot work."""
 
 import difflib
 import re
@@ -11,7 +11,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from torchznn.core.errors import InputError, import_extra
@@ -86,30 +86,6 @@ def _defaults(command: str, arguments: Sequence[str]) -> dict[str, Any]:
             return dict(flatten(OmegaConf.to_container(hydra.compose(command, chosen))))
     except HydraException:
         return {}
-
-
-def wrong_types(command: str, overrides: Sequence[str], config: DictConfig) -> list[str]:
-    """A sentence for each setting that was given another kind of value than its default has.
-
-    Most may still work, such as a formula in place of a number. Those that could only mislead are refused here.
-    """
-    keys = [text.lstrip("+").partition("=")[0] for text in overrides]
-    keys = [key for key in keys if not catalog.is_group(key) and not key.startswith("~")]
-    defaults = _defaults(command, overrides) if keys else {}
-    kinds = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list in brackets"}
-    sentences = []
-    for key in keys:
-        value, default = OmegaConf.select(config, key), defaults.get(key)
-        value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
-        inside = [name for name in defaults if name.startswith(f"{key}.") and "._" not in name]
-        if inside and not isinstance(value, dict | None):
-            raise InputError(f"{key} is a section; set one of {', '.join(inside)}.")
-        if isinstance(default, bool) and value not in (True, False, None):
-            raise InputError(f"{key} must be true or false; got {value!r:.80}.")
-        whole = isinstance(default, float) and type(value) is int
-        if default is not None and type(value) is not type(default) and not whole and "${" not in str(default):
-            sentences.append(f"{key} is {value!r:.80}, where {kinds[type(default)]} such as {default!r:.60} is usual.")
-    return sentences
 
 
 def _suggest(wrong: str, known: Sequence[str], listed: Sequence[str]) -> str:

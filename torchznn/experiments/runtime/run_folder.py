@@ -17,28 +17,33 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import atomic
 from torchznn.core.results.base import Result
+from torchznn.experiments.runtime.csv_writer import write_csv
 from torchznn.experiments.runtime.processes import is_distributed, is_primary
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
     from torch.utils.tensorboard import SummaryWriter
 
 Metrics = dict[str, float | int | str | bool]
 
+CHECKPOINT = "last.ckpt"
 MAX_CURVE_POINTS = 1000
 # Seconds between two lines of progress where there is no terminal to draw a bar on.
 LOG_PERIOD = 30.0
 
 
-def choose_device(name: Any) -> torch.device:
-    """The device for the `device` setting."""
+def choose_device(name: Any, worker: int | None = None) -> torch.device:
+    """The device for the `device` setting. Where that names no card, numbered workers take the cards in turn."""
     found = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "auto":
-        return torch.device("cuda" if found else "cpu")
+        name = "cuda" if found else "cpu"
     known = ["cpu", *["cuda"] * bool(found), *(f"cuda:{index}" for index in range(found))]
     if name not in known:
         why = "" if found or "cuda" not in str(name) else "PyTorch finds no CUDA device here. "
         raise InputError(f"device={name} is not available. {why}Choose from auto, {', '.join(known)}.")
+    if name == "cuda" and worker is not None:
+        return torch.device("cuda", worker % found)
     return torch.device(name)
 
 
@@ -73,6 +78,10 @@ class Run:
             self._writer = SummaryWriter(str(self.folder), max_queue=MAX_CURVE_POINTS, flush_secs=5)
         return self._writer
 
+    def part(self, name: str) -> "Run":
+        """The run of one of several fits or flights, in the folder `name`."""
+        return Run(self.folder / name, self.device, sweep=self.sweep, alone=self.alone)
+
     def trainer_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments for Lightning's Trainer: `options`, on this run's device and safe in a sweep."""
         options = {"accelerator": self.device.type, "devices": 1, **options}
@@ -95,6 +104,11 @@ class Run:
         """Write `name`.npz."""
         if self.primary:
             result.save(self.folder / f"{name}.npz")
+
+    def table(self, name: str, table: "pd.DataFrame") -> None:
+        """Write `name`.csv, with the index as its first column."""
+        if self.primary:
+            write_csv(self.folder / f"{name}.csv", table)
 
     def figure(self, name: str, figure: "Figure") -> None:
         """Write `name`.png and show it in TensorBoard as figures/`name`."""

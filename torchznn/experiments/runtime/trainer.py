@@ -1,76 +1,30 @@
-"""A fit under a Trainer, with its checkpoint, its progress and its curves in the run folder."""
+"""Lightning's Trainer, built from the `_target_`s in `trainer`, `callbacks` and `loggers` of conf/train.yaml."""
 
 import contextlib
+import functools
 import logging
-import time
+import multiprocessing
 import warnings
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import lightning
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from torchznn.core.errors import InputError
+from torchznn.experiments.runtime.config import build
+from torchznn.experiments.runtime.processes import is_distributed, starts_its_own_processes
 from torchznn.experiments.runtime.run_folder import Run
-from torchznn.learning.training.lightning_module import IntegratorModule
-from torchznn.learning.training.schedule import Training
+from torchznn.experiments.runtime.termination import Terminated
 
-CHECKPOINT_PERIOD = 10.0
-
-
-class LastCheckpoint(lightning.Callback):
-    """Keeps last.ckpt whole at all times: written after the first epoch, every few seconds, and at the end."""
-
-    def __init__(self, run: Run) -> None:
-        self.path, self.due = run.folder / "last.ckpt", 0.0
-
-    def on_train_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
-        if trainer.strategy.broadcast(time.monotonic() >= self.due):
-            self.on_train_end(trainer, module)
-
-    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
-        scratch = self.path.with_name(".last.ckpt")
-        trainer.save_checkpoint(scratch, weights_only=False)
-        if trainer.is_global_zero:
-            scratch.replace(self.path)
-        self.due = time.monotonic() + CHECKPOINT_PERIOD
+#: Seconds that spawned processes get to write their checkpoint after SIGTERM.
+GRACE_PERIOD = 60.0
 
 
-class Progress(lightning.Callback):
-    """The run's progress bar, for a module whose `progress` is the share that is done."""
-
-    def __init__(self, run: Run, description: str) -> None:
-        self.run, self.description, self.stack = run, description, contextlib.ExitStack()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Only a spawned process unpickles this, and it inherits neither log levels nor filters.
-        vars(self).update(state)
-        _quieten()
-
-    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.show = self.stack.enter_context(self.run.progress(self.description))
-
-    def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *batch: Any) -> None:
-        self.show(module.progress)
-
-    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.stack.close()
-
-    def on_exception(self, trainer: lightning.Trainer, module: Any, exception: BaseException) -> None:
-        self.stack.close()
-
-
-class _Curves(TensorBoardLogger):
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        super().log_metrics({name: value for name, value in metrics.items() if name != "epoch"}, step)
-
-    def save(self) -> None:
-        """The run folder has config.yaml, and needs no hparams.yaml."""
-
-
-def _quieten() -> None:
+def quieten() -> None:
     for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # Lightning's advice is about data loaders and its own dependencies, neither of which the user can change.
@@ -79,27 +33,83 @@ def _quieten() -> None:
 
 @contextlib.contextmanager
 def quiet_trainer(
-    run: Run, folder: Path, callbacks: list[lightning.Callback], options: Mapping[str, Any]
+    run: Run, trainer: Mapping[str, Any], callbacks: Mapping[str, Any] | None, loggers: Mapping[str, Any] | None
 ) -> Iterator[lightning.Trainer]:
-    """A Trainer with the user's `options`, which logs its curves into `folder` and prints nothing."""
-    ours = {
-        "logger": _Curves(folder, name="", version="", default_hp_metric=False, max_queue=1000, flush_secs=5),
-        "callbacks": callbacks,
-        "log_every_n_steps": 1,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
+    """The Trainer that the three sections of the settings describe. It prints nothing unless they ask for it."""
     with warnings.catch_warnings():
-        _quieten()
+        quieten()
+        make = build({"_target_": "lightning.Trainer", **trainer}, _partial_=True)
+        options = run.trainer_options(make.keywords)
+        options["callbacks"] = [
+            *_build_each(callbacks, "callbacks", lightning.Callback, run),
+            *_listed(options.get("callbacks")),
+        ]
+        _require(options["callbacks"], "trainer.callbacks", lightning.Callback)
+        if "logger" not in options:
+            options["logger"] = _build_each(loggers, "loggers", Logger, run) or False
+        options["plugins"] = _plugins(options)
         try:
-            trainer = lightning.Trainer(**{**ours, **run.trainer_options(options)})
+            built = make.func(**{**_defaults(run, options["callbacks"]), **options})
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise InputError(f"The trainer cannot be built from these settings: {error}") from error
-        yield trainer
+        try:
+            yield built
+        except Terminated:
+            _stop_spawned_processes()
+            raise
 
 
-def run_training(training: Training, run: Run, options: Mapping[str, Any], resume: str | None) -> None:
-    """Take the fit to its end, or to the Trainer's limits."""
-    with quiet_trainer(run, run.folder, [LastCheckpoint(run), Progress(run, "Training")], options) as trainer:
-        IntegratorModule(training).run(trainer, resume)
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _require(items: list[Any], key: str, kind: type) -> None:
+    for item in items:
+        if not isinstance(item, kind):
+            raise InputError(
+                f"{key} takes a Lightning {kind.__name__}, as {{_target_: module.Class}}; got {item!r:.80}."
+            )
+
+
+def _build_each(section: Mapping[str, Any] | None, key: str, kind: type, run: Run) -> list[Any]:
+    """The objects of a section. An entry that is null is left out, and one with `_partial_` is called with the run."""
+    nodes = [node for node in (section or {}).values() if node is not None]
+    built = [build(node) if isinstance(node, Mapping) else node for node in nodes]
+    built = [item(run) if isinstance(item, functools.partial) else item for item in built]
+    _require(built, key, kind)
+    return built
+
+
+def _defaults(run: Run, callbacks: list[lightning.Callback]) -> dict[str, Any]:
+    """What `+trainer.key=value` replaces. Hydra would refuse the plus sign if these stood in conf/trainer/."""
+
+    def any_is(kind: type) -> bool:
+        return any(isinstance(callback, kind) for callback in callbacks)
+
+    return {
+        # Under SLURM, Lightning resumes any hpc_ckpt_*.ckpt that it finds here.
+        "default_root_dir": run.folder / "lightning",
+        "log_every_n_steps": 1,
+        "enable_checkpointing": any_is(Checkpoint),
+        "enable_progress_bar": any_is(ProgressBar),
+        "enable_model_summary": any_is(ModelSummary),
+    }
+
+
+def _plugins(options: Mapping[str, Any]) -> list[Any]:
+    plugins = _listed(options.get("plugins"))
+    if not starts_its_own_processes(options) or any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        return plugins
+    environment = LightningEnvironment()
+    if not is_distributed(options):
+        # On import Lightning took SLURM_PROCID for the rank, and its loggers write only at rank 0.
+        environment.set_global_rank(0)
+    return [*plugins, environment]
+
+
+def _stop_spawned_processes() -> None:
+    children = multiprocessing.active_children()
+    for child in children:
+        child.terminate()
+    for child in children:
+        child.join(GRACE_PERIOD)

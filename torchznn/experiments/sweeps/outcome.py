@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -39,6 +40,14 @@ class Outcome:
         outcome.write(sweep_folder(setup))
         return outcome
 
+    @classmethod
+    def lost(cls, sweep: Path, job: int, overrides: Sequence[str], logs: Path) -> None:
+        """Record that the job's process has ended without a result, perhaps before the job began."""
+        outcome = cls.read(sweep, job)
+        outcome.settings = settings_of(overrides)
+        outcome.error = f"{outcome.error or cls.error} Its log is in {logs}."
+        outcome.write(sweep)
+
     def end(self, setup: Any, metrics: dict[str, Any] | None = None, error: str | None = None) -> None:
         self.metrics, self.error = metrics or {}, error
         # Without an objective, the jobs are compared by their first number.
@@ -60,6 +69,15 @@ class Outcome:
     def line(self) -> str:
         result = f"{self.objective} = {cell(self.metrics.get(self.objective))}" if self.objective else "done"
         return f"{self.folder or self.job}: {'failed' if self.error else result}"
+
+
+def failure_value(setup: Any) -> float:
+    """What the sweeper gets from a job without an objective: NaN, or the worst value if it has a direction.
+
+    NaN would end an Optuna sweep.
+    """
+    direction = setup.sweeper.get("direction")
+    return {"minimize": math.inf, "maximize": -math.inf}.get(str(getattr(direction, "name", direction)), math.nan)
 
 
 def sweep_folder(setup: Any) -> Path:

@@ -1,10 +1,11 @@
 """Arms on the command line: the three-link arm under each network, and a user's arm on a user's path."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from torch import Tensor
 
 from torchznn.control.arm import Arm, Circle, Network, Waypoints
@@ -14,11 +15,71 @@ from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import count, positive
 from torchznn.experiments.runtime.config import build
 from torchznn.experiments.runtime.run_folder import Metrics, Run
+from torchznn.experiments.runtime.schema import Settings
 
 _CANDIDATES = 64
 
 
-def _network(node: DictConfig, **arguments: Any) -> Network:
+@dataclass(kw_only=True)
+class ComparisonSettings(Settings):
+    lengths: list[float]
+    q0: Any
+    radius: float
+    duration: float
+    points: int
+    gain: Any
+    feedback: float
+    networks: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class LimitSettings:
+    lower: Any
+    upper: Any
+    max_velocity: Any
+
+
+@dataclass(kw_only=True)
+class CircleSettings:
+    radius: float
+    plane: Any
+    laps: int
+    hold_orientation: bool
+
+
+@dataclass(kw_only=True)
+class TrackSettings:
+    feedback: float
+    damping: float
+    drift_gain: float
+    tolerance: float | None
+
+
+@dataclass(kw_only=True)
+class NetworkSettings:
+    model: str | None
+    gain: Any
+    regularization: float
+    power: int
+    derivative: bool
+
+
+@dataclass(kw_only=True)
+class FollowSettings(Settings):
+    urdf: str | None
+    end_link: str | None
+    root_link: str | None
+    q0: Any
+    limits: LimitSettings
+    waypoints: str | None
+    circle: CircleSettings
+    duration: float
+    points: int
+    control: TrackSettings
+    network: NetworkSettings
+
+
+def _network(node: Any, **arguments: Any) -> Network:
     settings: dict[Any, Any] = {**arguments, **node, "_target_": "torchznn.control.arm.Network"}
     return build(OmegaConf.create(settings))
 
@@ -27,7 +88,7 @@ def _times(start: float, stop: float, points: int) -> Tensor:
     return torch.linspace(start, stop, count(points, "points", 2), dtype=torch.float64)
 
 
-def compare_networks(config: DictConfig, run: Run) -> Metrics:
+def compare_networks(config: ComparisonSettings, run: Run) -> Metrics:
     settings: Any = OmegaConf.to_container(config, resolve=True)
     arm, q0, duration = (
         Arm.planar(settings["lengths"]).to(run.device),
@@ -82,10 +143,9 @@ def choose_start(arm: Arm, target: Tensor | None, rows: int, seed: int) -> Tenso
     return q[(agility + (room + 1e-3).log() + clearance - missed).argmax()]
 
 
-def follow(config: DictConfig, run: Run) -> Metrics:
+def follow(config: FollowSettings, run: Run) -> Metrics:
     settings: Any = OmegaConf.to_container(config, resolve=True)
-    links = (None if name is None else str(name) for name in (config.end_link, config.root_link))
-    arm = Arm() if config.urdf is None else Arm.from_urdf(config.urdf, *links)
+    arm = Arm() if config.urdf is None else Arm.from_urdf(config.urdf, config.end_link, config.root_link)
     arm, q0, seed = arm.with_limits(**settings["limits"]).to(run.device), settings["q0"], config.seed
     duration = positive(config.duration, "duration")
     path: Signal

@@ -1,9 +1,10 @@
 """Synchronise two Clifford-valued networks, certify it, and draw the error."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from torchznn.clifford import Synchronization, design_gains
 from torchznn.clifford.reading import GAINS, build_pair, named, read_settings
@@ -14,6 +15,7 @@ from torchznn.core.results.plotting import MAX_LINES, panels
 from torchznn.core.results.solution import Solution
 from torchznn.core.tensors import count, positive
 from torchznn.experiments.runtime.run_folder import Metrics, Run
+from torchznn.experiments.runtime.schema import Settings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +23,18 @@ if TYPE_CHECKING:
 _SHOWN_NEURONS = 4
 
 
-def synchronize(config: DictConfig, run: Run) -> Metrics:
+@dataclass(kw_only=True)
+class SynchronizationSettings(Settings):
+    network: dict[str, Any]
+    control: bool
+    rate: float | None
+    duration: float
+    spacing: float | None
+    rtol: float | None
+    atol: float | None
+
+
+def synchronize(config: SynchronizationSettings, run: Run) -> Metrics:
     """Simulate drive and response under the given, designed or no gains."""
     settings = cast(dict[str, Any], OmegaConf.to_container(config.network, resolve=True, throw_on_missing=True))
     path = settings.pop("path")

@@ -1,31 +1,72 @@
 """train.py's control runs: a closed loop under a Trainer."""
 
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from torch import Tensor
 
 from torchznn.control.predictive import ControlRun, PredictiveController
 from torchznn.core.errors import InputError
-from torchznn.core.io.files import atomic
 from torchznn.core.tensors import as_tensor, count
-from torchznn.experiments.runtime.config import build
+from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
-from torchznn.experiments.tasks.learning import plain
+from torchznn.experiments.runtime.schema import Settings
 from torchznn.learning.data.recording import Recording
 from torchznn.learning.models.stepper import Stepper, as_rows
 from torchznn.learning.storage import load_model
 
 
-def fly(run: Run, name: str, *arguments: Any, **options: Any) -> ControlRun:
-    """`tz.closed_loop` under a Trainer, whose curves go to the run's folder `name`."""
+@dataclass(kw_only=True)
+class ControllerSettings:
+    horizon: int
+    output_weight: Any
+    move_weight: Any
+    terminal_weight: Any
+    bounds: Any
+    rate_bounds: Any
+    output_bounds: Any
+    violation_weight: Any
+    adaptation: float
+    feedthrough: bool | None
+    curvature: bool
+    tolerance: float
+    max_iterations: int
+
+
+@dataclass(kw_only=True)
+class ControlSettings(Settings):
+    checkpoint: str
+    plant: Any
+    reference: Any
+    hold: int
+    columns: Any
+    time: Any
+    y0: Any
+    u0: Any
+    disturbance: Any
+    measurement_noise: Any
+    controller: ControllerSettings
+    callbacks: dict[str, Any] | None = None
+    loggers: dict[str, Any] | None = None
+
+
+def fly(
+    run: Run,
+    name: str,
+    callbacks: Mapping[str, Any] | None,
+    loggers: Mapping[str, Any] | None,
+    *arguments: Any,
+    **options: Any,
+) -> ControlRun:
+    """`tz.closed_loop` under a Trainer with these sections of the settings. Its curves go to the folder `name`."""
     from torchznn.control.predictive import ControlModule
-    from torchznn.experiments.runtime.trainer import Progress, quiet_trainer
+    from torchznn.experiments.runtime.trainer import quiet_trainer
 
     module = ControlModule(*arguments, **options)
-    with quiet_trainer(run, run.folder / name, [Progress(run, name or "Controlling")], {"max_epochs": 1}) as trainer:
+    with quiet_trainer(run.part(name), {"max_epochs": 1}, callbacks, loggers) as trainer:
         trainer.fit(module)
     flight = module.run
     if unfinished := int((~flight.converged).sum()):
@@ -37,7 +78,7 @@ def fly(run: Run, name: str, *arguments: Any, **options: Any) -> ControlRun:
     return flight
 
 
-def control(config: DictConfig, run: Run) -> Metrics:
+def control(config: ControlSettings, run: Run) -> Metrics:
     """Control `config.plant`, or else the model itself, with the model in `config.checkpoint`."""
     settings = plain(config)
     model = load_model(config.checkpoint).to(run.device)
@@ -54,6 +95,8 @@ def control(config: DictConfig, run: Run) -> Metrics:
     flight = fly(
         run,
         "",
+        config.callbacks,
+        config.loggers,
         plant,
         controller,
         reference[0] if settings["y0"] is None else settings["y0"],
@@ -64,8 +107,7 @@ def control(config: DictConfig, run: Run) -> Metrics:
     )
     run.save("control", flight)
     run.figure("control", flight.plot())
-    with atomic(run.folder / "control.csv") as scratch:
-        flight.to_pandas().to_csv(scratch)
+    run.table("control", flight.to_pandas())
     return {
         "tracking_rmse": float(flight.error[1:].square().mean().sqrt()),
         "final_error": float(flight.error[-1].max()),

@@ -1,16 +1,18 @@
 """Tasks for discrete Hopfield networks: the study of one network, recall, and capacity."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from torchznn import hopfield
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import count
+from torchznn.experiments.runtime.config import plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
+from torchznn.experiments.runtime.schema import Settings
 from torchznn.experiments.tasks import hopfield_pictures as pictures
 from torchznn.hopfield.learning_rules import as_patterns
 from torchznn.hopfield.reading import read_network, read_patterns
@@ -21,8 +23,53 @@ MAX_MAPPED = 20
 MAX_RECORDED_SWEEPS = 30
 
 
-def _settings(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config.hopfield, resolve=True, throw_on_missing=True)
+@dataclass(kw_only=True)
+class StudySection:
+    path: str | None
+    name: str | None
+    weights: Any
+    thresholds: Any
+    split: Any
+    mode: str
+    order: Any
+    t0: int
+    starts: int
+
+
+@dataclass(kw_only=True)
+class StudySettings(Settings):
+    hopfield: StudySection
+
+
+@dataclass(kw_only=True)
+class RecallSection:
+    path: str | None
+    name: str | None
+    layout: str | None
+    size: int
+    rule: str
+    noise: float
+    mode: str
+    order: Any
+
+
+@dataclass(kw_only=True)
+class RecallSettings(Settings):
+    hopfield: RecallSection
+
+
+@dataclass(kw_only=True)
+class CapacitySection:
+    neurons: int
+    loads: Any
+    rules: Any
+    noise: float
+    trials: int
+
+
+@dataclass(kw_only=True)
+class CapacitySettings(Settings):
+    hopfield: CapacitySection
 
 
 def _network(settings: dict[str, Any]) -> hopfield.DiscreteHopfield:
@@ -34,9 +81,9 @@ def _network(settings: dict[str, Any]) -> hopfield.DiscreteHopfield:
     return hopfield.DiscreteHopfield(**parts)
 
 
-def study(config: DictConfig, run: Run) -> Metrics:
+def study(config: StudySettings, run: Run) -> Metrics:
     """Certify a network, check the paper's hypotheses, run it from many starts, and map its attractors."""
-    settings = _settings(config)
+    settings = plain(config.hopfield)
     net, mode, t0, order = _network(settings).to(run.device), settings["mode"], settings["t0"], settings["order"]
     certificate = net.certify(mode, t0, order=order, split=settings["split"])
     report = net.hypotheses(t0, split=settings["split"])
@@ -86,9 +133,9 @@ def _patterns(settings: dict[str, Any]) -> tuple[Tensor, tuple[int, ...]]:
     return patterns, tuple(values.shape[1:]) if values.ndim == 3 else (rows, n // rows)
 
 
-def recall(config: DictConfig, run: Run) -> Metrics:
+def recall(config: RecallSettings, run: Run) -> Metrics:
     """Store patterns, and recall each from a corrupted probe."""
-    settings = _settings(config)
+    settings = plain(config.hopfield)
     patterns, shape = _patterns(settings)
     patterns = patterns.to(run.device)
     net = hopfield.DiscreteHopfield.from_patterns(patterns, settings["rule"])
@@ -108,10 +155,10 @@ def recall(config: DictConfig, run: Run) -> Metrics:
     }
 
 
-def capacity(config: DictConfig, run: Run) -> Metrics:
+def capacity(config: CapacitySettings, run: Run) -> Metrics:
     """Recall against the number of patterns per neuron, for each learning rule."""
     with run.progress("Recalling") as progress:
-        found = hopfield.capacity(**_settings(config), seed=config.seed, device=run.device, progress=progress)
+        found = hopfield.capacity(**plain(config.hopfield), seed=config.seed, device=run.device, progress=progress)
     run.save("capacity", found)
     run.figure("capacity", found.plot())
     return {"capacity": max(found.limits.values()), **{f"capacity_{rule}": x for rule, x in found.limits.items()}}

@@ -5,18 +5,18 @@ import itertools
 import time
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from torchznn.core.errors import InputError, SolverError
-from torchznn.core.io.files import atomic
 from torchznn.core.tensors import as_tensor, count, positive
-from torchznn.experiments.runtime.config import build
+from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
+from torchznn.experiments.runtime.schema import Settings
 from torchznn.learning.data.recording import Recording
 from torchznn.learning.fitting import conclude, prepare
 from torchznn.learning.models.base import NeuralIntegrator
@@ -31,9 +31,84 @@ if TYPE_CHECKING:
 _PAPER_NEURONS = 20
 
 
-def plain(node: DictConfig) -> dict[str, Any]:
-    content: Any = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-    return content
+@dataclass(kw_only=True)
+class DataSettings:
+    """The settings of a file, and then those of a built-in plant; conf/data/ has one kind or the other."""
+
+    path: Any
+    inputs: Any
+    outputs: Any
+    time: Any
+    dt: Any  # a number, or the name under which the file holds it
+    rows: Any
+    start: int | None
+    validation: dict[str, Any] | None
+    test: dict[str, Any] | None
+
+    plant: Any
+    samples: int
+    steps: int | None
+    example: list[float]
+    duration: float
+
+
+@dataclass(kw_only=True)
+class ModelSettings:
+    hidden: Any
+    lags: int | None
+    input_lags: int | None
+    feedthrough: bool | None
+    delay: Any
+    network: Any
+    skip: bool | None
+    angles: Any
+    limits: Any
+    integrating: bool | None
+    ahead: int | None
+    order: int | None
+
+
+@dataclass(kw_only=True)
+class FitSettings:
+    optimizer: str | None
+    approach: str | None
+    windows: Any
+    epochs: int | None
+    members: int | None
+    rows: int | None
+    regularize: bool | None
+    tolerance: float | None
+    patience: int | None
+    learning_rate: float | None
+    batch_size: int | None
+
+
+@dataclass(kw_only=True)
+class TrainerSettings:
+    accelerator: Any
+    devices: Any
+    num_nodes: int
+    strategy: Any
+    max_epochs: int | None
+    max_time: Any
+
+
+@dataclass(kw_only=True)
+class TrainSettings(Settings):
+    data: DataSettings
+    model: ModelSettings
+    fit: FitSettings
+    trainer: TrainerSettings
+    callbacks: dict[str, Any] | None = None
+    loggers: dict[str, Any] | None = None
+    resume: str | None = None
+
+
+@dataclass(kw_only=True)
+class PredictSettings(Settings):
+    checkpoint: str
+    data: DataSettings
+    y0: Any
 
 
 def _given(settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -41,7 +116,7 @@ def _given(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def train_model(
-    config: DictConfig,
+    config: TrainSettings,
     run: Run,
     model: Any,
     data: Any,
@@ -50,33 +125,34 @@ def train_model(
     **settings: Any,
 ) -> NeuralIntegrator:
     """`tz.fit` under `config.trainer`, with `config.fit`. It writes model.pt and last.ckpt, under `name` if given."""
-    resume = config.get("resume")
     if name is not None:
-        if resume is not None:
+        if config.resume is not None:
             raise InputError("resume continues one fit, and this experiment makes several; run it again without.")
-        run = Run(run.folder / name, run.device, sweep=run.sweep, alone=run.alone)
+        run = run.part(name)
     options = {**plain(config.fit), **settings}
     training = prepare(data, model, validation, seed=config.seed, **options)
     # Lightning takes seconds to import, which bad input should not have to wait for.
-    from torchznn.experiments.runtime.trainer import run_training
+    from torchznn.experiments.runtime.trainer import quiet_trainer
+    from torchznn.learning.training.lightning_module import IntegratorModule
 
-    run_training(training, run, plain(config.trainer), resume)
+    with quiet_trainer(run, plain(config.trainer), config.callbacks, config.loggers) as trainer:
+        IntegratorModule(training).run(trainer, config.resume)
     fitted = conclude(training)
     if run.primary:
         fitted.save(run.folder / "model.pt")
     return fitted
 
 
-def train(config: DictConfig, run: Run) -> Metrics:
+def train(config: TrainSettings, run: Run) -> Metrics:
     """Fit `config.model` to `config.data`, and measure its free run beside a linear model's."""
-    if config.get("data") is None or config.get("model") is None:
+    if not hasattr(config, "data") or not hasattr(config, "model"):
         raise InputError("Training needs a data set and a model, as data=file model=etuni.")
     kind = build(config.model)
     if not (
         isinstance(kind, functools.partial) and isinstance(kind.func, type) and issubclass(kind.func, NeuralIntegrator)
     ):
         raise InputError("train.py takes model=etuni, narmax, rknn, abnn or pcnn.")
-    return _on_plant(config, run, kind) if "plant" in config.data else _on_files(config, run, kind)
+    return _on_plant(config, run, kind) if hasattr(config.data, "plant") else _on_files(config, run, kind)
 
 
 def _paths(data: Mapping[str, Any]) -> list[str]:
@@ -146,7 +222,7 @@ def _scored(model: Model, run: Run, name: str, recordings: list[Recording], star
     return _errors(name, prediction.output_names, prediction.rmse, linear)
 
 
-def _on_files(config: DictConfig, run: Run, kind: Any) -> Metrics:
+def _on_files(config: TrainSettings, run: Run, kind: Any) -> Metrics:
     data = plain(config.data)
     recordings = _read(data, run)
     names = [name for name in data if (name == "validation" or name.startswith("test")) and _given(data[name])]
@@ -191,7 +267,7 @@ def example_run(plant: "Plant", start: Any, duration: float, run: Run) -> Record
     return Recording(plant.simulate(y0, u), u, plant.dt)
 
 
-def _on_plant(config: DictConfig, run: Run, kind: Any) -> Metrics:
+def _on_plant(config: TrainSettings, run: Run, kind: Any) -> Metrics:
     data, plant = config.data, build(config.data.plant)
     model = paper_form(kind, plant)
     records = drawn(plant, data.samples, data.steps or model.history + model.ahead - 1, config.seed, run)
@@ -208,7 +284,7 @@ def _on_plant(config: DictConfig, run: Run, kind: Any) -> Metrics:
     return metrics
 
 
-def predict(config: DictConfig, run: Run) -> Metrics:
+def predict(config: PredictSettings, run: Run) -> Metrics:
     """Run the model in `config.checkpoint` over `config.data`, into prediction.csv."""
     model, data = load_model(config.checkpoint).to(run.device), plain(config.data)
     if model.report is not None:
@@ -226,8 +302,7 @@ def predict(config: DictConfig, run: Run) -> Metrics:
         result = _from_rest(model, data, plain(config)["y0"], run)
         run.figure("prediction", result.plot())
         metrics, table = {}, result.to_pandas()
-    with atomic(run.folder / "prediction.csv") as scratch:
-        table.to_csv(scratch)
+    run.table("prediction", table)
     return {**metrics, "rows": len(table)}
 
 

@@ -1,18 +1,27 @@
 """The sampled-data tracker on a user's recording."""
 
+from dataclasses import dataclass
+
 import numpy as np
-from omegaconf import DictConfig
 
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import as_tensor, as_times
 from torchznn.experiments.runtime.run_folder import Metrics, Run
+from torchznn.experiments.runtime.schema import Settings
 from torchznn.zeroing.reading import read_samples
 from torchznn.zeroing.tracking.tracker import Tracker
 
 _JITTER = 0.1
 
 
-def track(config: DictConfig, run: Run) -> Metrics:
+@dataclass(kw_only=True)
+class TrackerSettings(Settings):
+    path: str
+    order: int
+    gain: float | None
+
+
+def track(config: TrackerSettings, run: Run) -> Metrics:
     times, matrices = read_samples(config.path, needed=("t", "A"))
     spacing = as_times(times, f"t in {config.path}").diff().numpy()
     if not len(spacing):
