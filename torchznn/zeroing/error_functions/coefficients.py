@@ -39,7 +39,8 @@ class Coefficients:
         """The factorisation of a coefficient, or of another `matrix` under a name that messages can use."""
         if name not in self.factors:
             rank = self.ranks.get(name) if rank is None else rank
-            self.factors[name] = Factor(self.values[name] if matrix is None else matrix, rank, self.eps.get(name, 0.0))
+            matrix = self.values[name] if matrix is None else matrix
+            self.factors[name] = Factor(matrix, rank, self.eps.get(name, 0.0), self["B"] if name == "A" else None)
         return self.factors[name]
 
     def head(self) -> "Coefficients":
