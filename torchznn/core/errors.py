@@ -32,17 +32,21 @@ class SolverError(TorchZNNError):
     """A computation that could not be finished correctly.
 
     The `message` names the cause. `time` is where it stopped and `partial` is the result up to there; either
-    may be None.
+    may be None. If only some members of a batch failed, `members` has their indices, and `partial` holds the
+    others whole.
 
     >>> error = tz.SolverError("The state is not finite", time=0.5)
     >>> error.time, error.partial
     (0.5, None)
     """
 
-    def __init__(self, message: str, time: float | None = None, partial: Any = None) -> None:
+    def __init__(
+        self, message: str, time: float | None = None, partial: Any = None, members: list[tuple[int, ...]] | None = None
+    ) -> None:
         super().__init__(message)
         self.time = time
         self.partial = partial
+        self.members = members
 
 
 class MissingExtraError(TorchZNNError, ImportError):

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torchdiffeq
 from scipy.integrate import solve_ivp
-from torchdiffeq._impl.odeint import SOLVERS
 
 import torchznn as tz
+from torchznn.core.ode.adapter import method_names
 
 T = torch.linspace(0, 2, 11, dtype=torch.float64)
 
@@ -32,7 +32,7 @@ def error(sol, rate):
     return (sol.y[..., 0] - sol.t.sin() - torch.exp(-rate * sol.t)).abs().max()
 
 
-@pytest.mark.parametrize("method", SOLVERS)
+@pytest.mark.parametrize("method", method_names())
 def test_every_method_meets_its_tolerance_without_leaving_the_times(method):
     system = Tracking(1.0)
     assert error(tz.solve(system, [1.0], T, method=method, rtol=1e-4 if method != "euler" else 1e-3), 1) < 2e-3

@@ -1,53 +1,67 @@
 """torchdiffeq's dopri5 with a leaner step, which `solve` uses in its place."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
-from torchdiffeq._impl.dopri5 import Dopri5Solver
-from torchdiffeq._impl.interp import _interp_fit
-from torchdiffeq._impl.rk_common import _RungeKuttaState
+
+from torchznn.core.modes import in_forward_mode, transforming
+from torchznn.core.ode.adapter import dopri5_table
+from torchznn.core.ode.stepper import Accuracy, Evaluator, Stepper, Trial
+
+_NODES, WEIGHTS = dopri5_table()
+_STAGES = 6
+# torchdiffeq's rule for the next step.
+_SAFETY = 0.9
+_MOST_GROWTH = 10.0
+_MOST_SHRINKAGE = 0.2
+_AFTER_OVERFLOW = 0.1
 
 
-def _table() -> Tensor:
-    """Weights on the seven slopes: a row for each stage, one for the error, and four for the interpolant."""
-    tableau = Dopri5Solver.tableau
-    slopes = torch.eye(7, dtype=torch.float64, device="cpu")
-    stages = [row @ slopes[: len(row)] for row in tableau.beta]
-    polynomial = _interp_fit(0 * slopes[0], tableau.c_sol, Dopri5Solver.mid, slopes[0], slopes[-1], 1.0)
-    return torch.stack([*stages, tableau.c_error, *polynomial[1:]])
-
-
-_TABLE = _table()
-
-
-class Dopri5(Dopri5Solver):
+class Dopri5(Stepper):
     """The same steps, with each combination of slopes as one matrix product and the step control on the host."""
 
-    def _before_integrate(self, t: Tensor) -> None:
-        super()._before_integrate(t)
-        self._table = _TABLE.to(self.y0)
-        self._tolerances = float(self.rtol), float(self.atol)
+    order = 5
 
-    def _adaptive_step(self, state: Any) -> Any:
-        start, dt = state.t1, float(state.dt)
-        origin, shape, table = state.y1.reshape(-1), state.y1.shape, self._table * dt
-        slopes = origin.new_empty(7, len(origin))
-        slope = state.f1
-        for stage in range(7):
-            if slope.requires_grad or slopes.requires_grad:
-                slopes = torch.cat([slopes[:stage], slope.to(origin.dtype).reshape(1, -1)])
-            else:
-                slopes[stage] = slope.reshape(-1)
-            if stage < 6:
-                y = torch.addmv(origin, slopes[: stage + 1].T, table[stage, : stage + 1]).view(shape)
-                slope = self.func(start, y)
-        error, *polynomial = (table[6:] @ slopes).view(5, *shape).unbind()
-        with torch.no_grad():
-            rtol, atol = self._tolerances
-            ratio = float(self.norm(error / torch.maximum(state.y1.abs(), y.abs()).mul_(rtol).add_(atol)))
-        factor = min(10.0, max(0.2 if ratio > 1 else 1.0, 0.9 * (ratio + 1e-30) ** -0.2)) if ratio < math.inf else 0.1
-        if not ratio <= 1:
-            return state._replace(t0=start, dt=state.dt * factor)
-        return _RungeKuttaState(y, slope, start, start + dt, state.dt * factor, [state.y1, *polynomial])
+    def __init__(self, evaluator: Evaluator, accuracy: Accuracy) -> None:
+        super().__init__(evaluator, accuracy)
+        self._weights = WEIGHTS.to(evaluator.y0)
+        # The last two stages share their time.
+        self._nodes = _NODES[:-1].to(evaluator.y0.device)
+        self._traced = in_forward_mode() or transforming()
+        self._last_stages: list[tuple[Tensor, Tensor]] = []
+
+    def attempt(self, y: Tensor, slope: Tensor, start: float, dt: float) -> Trial:
+        frames = self.evaluator.frames(self._nodes * dt + start)
+        origin, weights = y.reshape(-1), self._weights * dt
+        slopes = origin.new_empty(_STAGES + 1, len(origin))
+        stages = []
+        for stage in range(_STAGES):
+            slopes = self._with_row(slopes, stage, slope)
+            end = torch.addmv(origin, slopes[: stage + 1].T, weights[stage, : stage + 1]).view(y.shape)
+            slope = self.evaluator.rate(frames[min(stage, _STAGES - 2)], end)
+            stages.append((end, slope))
+        self._last_stages = stages[-2:]
+        slopes = self._with_row(slopes, _STAGES, slope)
+        error, *polynomial = (weights[_STAGES:] @ slopes).view(-1, *y.shape).unbind()
+        error = error.detach() / self.accuracy.scale(y, end)
+        ratio = float(self.accuracy.norm(error))
+        return Trial(ratio <= 1, end, slope, [y, *polynomial], error, dt * self._growth(ratio))
+
+    def _with_row(self, slopes: Tensor, row: int, slope: Tensor) -> Tensor:
+        if self._traced or slope.requires_grad or slopes.requires_grad:
+            return torch.cat([slopes[:row], slope.to(slopes.dtype).reshape(1, -1)])
+        slopes[row] = slope.reshape(-1)
+        return slopes
+
+    def _growth(self, ratio: float) -> float:
+        if not ratio < math.inf:
+            return _AFTER_OVERFLOW
+        ideal = _SAFETY * ratio ** (-1 / self.order) if ratio else math.inf
+        return min(_MOST_GROWTH, max(_MOST_SHRINKAGE if ratio > 1 else 1.0, ideal))
+
+    @torch.no_grad()
+    def fastest_rate(self) -> float:
+        (y0, f0), (y1, f1) = self._last_stages
+        norm = self.evaluator.flow.norm
+        return float(norm(f1 - f0) / norm(y1 - y0))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,16 @@ class Settings:
     max_step: float = math.inf
     #: A state at rest lets steps grow without bound; this many at least give an undeclared pulse a chance.
     least_steps: int = 40
+    #: The times at which something jumps.
     breakpoints: tuple[float, ...] = ()
+    #: Increasing times on which a step must end, since they lie in a pulse that it could pass over.
+    narrow: tuple[float, ...] = ()
+    #: Increasing times at which only a derivative jumps: the knots of rough samples, and the kinks of formulas.
+    knots: tuple[float, ...] = ()
+    #: Increasing times at which a signal that was surveyed is unbounded.
+    poles: tuple[float, ...] = ()
+    #: False if the search for jumps ran out. Then `breakpoints` is not complete, and `narrow` has every output time.
+    surveyed: bool = True
     progress: Callable[[float], None] | None = None
     atol_given: bool = True
 
@@ -59,6 +69,10 @@ class Flow:
     transient = math.inf
     #: The factor by which the integrator has loosened the tolerances for that.
     slack = 1.0
+    #: The members that have failed and stand still, (*batch); None if there are none. The integrator sets it.
+    frozen: Tensor | None = None
+    #: Each entry's absolute tolerance as a share of `atol`, if they differ.
+    units: Tensor | None = None
 
     def __init__(self, rate: Callable[[Any, Tensor], Tensor], batch_dims: int = 0) -> None:
         self.rate = rate
@@ -68,6 +82,9 @@ class Flow:
         """One frame for each of the float64 times (S,)."""
         return t.unbind()
 
+    def freeze(self, failed: np.ndarray, device: torch.device) -> None:
+        self.frozen = torch.from_numpy(np.asarray(failed)).to(device) if failed.any() else None
+
     def restart(self, t: float, y: Tensor) -> None:
         """Called by an adaptive method at the start and after each breakpoint."""
 
@@ -76,7 +93,10 @@ class Flow:
         return True
 
     def accept(self, step: Step) -> bool | None:
-        """Called after each step of an adaptive method; true if it changed `rate`. It may raise `SolverError`."""
+        """Called after each step of an adaptive method; true if it changed `rate`.
+
+        It may raise `SolverError`. If that names `members`, the step is taken again without them.
+        """
 
     def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Linearization]:
         """The Jacobians of `rate` at the stages (S, ...) of the stiff method; approximate ones cost only time.
@@ -97,10 +117,15 @@ class Flow:
         """Whether `linearize` is cheap enough for method="auto" to turn to the stiff method."""
         return math.prod(as_real(y).shape[self.batch_dims :]) <= MAX_DENSE_SIZE
 
+    def member_norms(self, x: Tensor) -> Tensor:
+        """The root mean square of each member, (*batch)."""
+        members = x.detach().reshape(*x.shape[: self.batch_dims], -1)
+        return torch.linalg.vector_norm(members, dim=-1) / math.sqrt(members.shape[-1])
+
     def norm(self, x: Tensor) -> Tensor:
-        """The root mean square of the worst member, so that none is less accurate than it is alone."""
-        members = x.detach().reshape(math.prod(x.shape[: self.batch_dims]), -1)
-        return torch.linalg.vector_norm(members, dim=1).max() / math.sqrt(members.shape[1])
+        """That of the worst member, so that none is less accurate than it is alone."""
+        norms = self.member_norms(x)
+        return norms.max() if self.batch_dims else norms
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchdiffeq._impl.odeint import SOLVERS
-from torchdiffeq._impl.rk_common import RKAdaptiveStepsizeODESolver, _ButcherTableau, _RungeKuttaState
 
-from torchznn.core.errors import InputError, SolverError
 from torchznn.core.jacobians import as_real, from_real
-from torchznn.core.ode.adapter import Stages
-from torchznn.core.ode.flow import Flow, Linearization, Segment
+from torchznn.core.modes import in_forward_mode
+from torchznn.core.ode.adapter import register_stepper
+from torchznn.core.ode.flow import Linearization
+from torchznn.core.ode.stepper import Accuracy, Evaluator, Stepper, Trial
 
 STAGES = 5
 # Up to this many unknowns in a member, Newton's system over all stages is factorised whole.
 COUPLED_SIZE = 96
 _ITERATIONS = 24
+# Newton's method has converged when a change is this share of the tolerance.
+_CONVERGED = 0.01
+# The times that Newton's method may stall and get a fresh Jacobian within one step.
+_MOST_STALLS = 4
+# The error within a step, as a share of the jump in slope times the step.
+_ERROR_WEIGHT = 0.1
+_SAFETY = 0.85
+_MOST_GROWTH = 5.0
+_MOST_SHRINKAGE = 0.2
+_AFTER_DIVERGENCE = 0.3
 
 
 def _coefficients() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -40,7 +49,7 @@ def _mix(weights: Tensor, stack: Tensor) -> Tensor:
     return torch.tensordot(weights, stack, 1)
 
 
-class Radau(RKAdaptiveStepsizeODESolver):
+class Radau(Stepper):
     """Collocation, solved by Newton's method with each stage's own Jacobian.
 
     One frozen Jacobian would force tiny steps when stiff directions turn, as they do for a moving matrix.
@@ -49,50 +58,43 @@ class Radau(RKAdaptiveStepsizeODESolver):
     """
 
     order = STAGES + 1
-    tableau = _ButcherTableau(torch.from_numpy(_NODES), [], *[torch.from_numpy(_MATRIX[-1])] * 2)
-    mid = torch.from_numpy(_NODES)
 
-    def _before_integrate(self, t: Tensor) -> None:
-        super()._before_integrate(t)
-        if len(self.step_t) or len(self.jump_t):
-            raise InputError("radau takes neither step_t nor jump_t; give tz.solve the breakpoints.")
-        self._driven = isinstance(self.func, Stages)
-        self._stages = self.func
-        if not self._driven:
-            self._stages = Stages(Flow(self.func), Segment(0, math.inf, -math.inf, math.inf), self.y0.device)
-            self._stages.use(type(self))
-        self._matrix, self._fit = (torch.from_numpy(x).to(self.y0) for x in (_MATRIX, _FIT))
-        self._powers = torch.arange(1, STAGES + 1, device=self.y0.device).to(self.y0)
+    def __init__(self, evaluator: Evaluator, accuracy: Accuracy) -> None:
+        super().__init__(evaluator, accuracy)
+        y = evaluator.y0
+        self._nodes = torch.from_numpy(_NODES).to(y.device)
+        self._matrix = torch.from_numpy(_MATRIX).to(y)
+        self._fit = torch.from_numpy(_FIT).to(y)
+        self._powers = torch.arange(1, STAGES + 1, device=y.device).to(y)
         self._refusals = 0
         self._previous: tuple[float, Tensor] | None = None
-        self._enough = max(0.01, 20 * torch.finfo(self.y0.dtype).eps / max(float(self.rtol.max()), 1e-14))
+        rtol = max(float(torch.as_tensor(accuracy.rtol, dtype=torch.float64).max()), 1e-14)
+        self._enough = max(_CONVERGED, 20 * torch.finfo(y.dtype).eps / rtol)
 
-    def _adaptive_step(self, state: Any) -> Any:
-        y, slope, start = state.y1, state.f1, state.t1
-        dt = float(state.dt.detach().clamp(self.min_step, self.max_step))
-        if not self._driven:
-            if not start + dt > start:
-                raise SolverError(f"radau stopped at t = {start:.6g}: the step has shrunk to nothing.", float(start))
-            self._stages.prepare(float(start), dt)
-        self.func.callback_step(start, y, state.dt)
-        increments = self._collocate(y, dt)
-        ratio = math.inf
-        if increments is not None:
-            polynomial = _mix(self._fit, increments)
-            scale = self.atol + self.rtol * torch.maximum(y.abs(), (y + increments[-1]).abs())
-            ratio = 0.1 * float(self.norm((dt * slope - polynomial[0]).detach() / scale.detach()))
-        factor = min(5.0, max(0.2, 0.85 * (ratio + 1e-10) ** (-1 / self.order))) if ratio < math.inf else 0.3
-        self._refusals = 0 if ratio <= 1 else self._refusals + 1
-        # Refusals in a row mean a transient on a far shorter scale.
-        following = self._stages.clock(dt * factor * (0.1 if self._refusals > 2 else 1))
-        if increments is None or not (ratio <= 1 or dt <= self.min_step):
-            self.func.callback_reject_step(start, y, state.dt)
-            return state._replace(t0=start, dt=following)
-        self.func.callback_accept_step(start, y, state.dt)
-        self._previous = dt, polynomial.detach()
+    def forget(self) -> None:
+        self._previous = None
+
+    def attempt(self, y: Tensor, slope: Tensor, start: float, dt: float) -> Trial:
+        increments, change = self._collocate(self.evaluator.frames(self._nodes * dt + start), y, dt)
+        if increments is None:
+            return Trial(False, y, slope, (), change, self._next_dt(dt, math.inf))
+        polynomial = _mix(self._fit, increments)
+        end = y + increments[-1]
+        error = _ERROR_WEIGHT * (dt * slope - polynomial[0]).detach() / self.accuracy.scale(y, end)
+        ratio = float(self.accuracy.norm(error))
+        if ratio <= 1:
+            self._previous = dt, polynomial.detach()
         # The polynomial's slope equals the field's there, without the noise that stiffness puts into the field.
         slope = _mix(self._powers, polynomial.detach()) / dt
-        return _RungeKuttaState(y + increments[-1], slope, start, start + dt, following, [y, *polynomial])
+        return Trial(ratio <= 1, end, slope, [y, *polynomial], error, self._next_dt(dt, ratio))
+
+    def _next_dt(self, dt: float, ratio: float) -> float:
+        factor = _AFTER_DIVERGENCE
+        if ratio < math.inf:
+            factor = min(_MOST_GROWTH, max(_MOST_SHRINKAGE, _SAFETY * (ratio + 1e-10) ** (-1 / self.order)))
+        self._refusals = 0 if ratio <= 1 else self._refusals + 1
+        # Refusals in a row mean a transient on a far shorter scale.
+        return dt * factor * (0.1 if self._refusals > 2 else 1)
 
     def _predict(self, y: Tensor, dt: float) -> Tensor:
         if self._previous is None:
@@ -101,36 +103,40 @@ class Radau(RKAdaptiveStepsizeODESolver):
         weights = (1 + _NODES[:, None] * dt / before) ** np.arange(1, STAGES + 1) - 1
         return _mix(torch.from_numpy(weights).to(y), polynomial)
 
-    def _collocate(self, y: Tensor, dt: float) -> Tensor | None:
-        """The stages' increments Z = dt·A·f(y + Z), or None if Newton's method does not find them."""
-        frames, flow = self._stages.frames, self._stages.flow
+    def _collocate(self, frames: Sequence[Any], y: Tensor, dt: float) -> tuple[Tensor | None, Tensor]:
+        """The stages' increments Z = dt·A·f(y + Z), or None if Newton's method does not find them.
+
+        With them comes each entry's last change, as a share of its tolerance.
+        """
+        evaluator = self.evaluator
         increments = self._predict(y, dt)
-        scale = (self.atol + self.rtol * torch.maximum(y.abs(), (y + increments[-1]).abs())).detach()
+        scale = self.accuracy.scale(y, y + increments[-1])
         correct, coupled, last, stalls = None, True, math.inf, 0
         for iteration in range(_ITERATIONS):
             points = (y + increments).unbind()
-            rates = torch.stack([self._stages.rate(frame, x) for frame, x in zip(frames, points, strict=True)])
+            rates = torch.stack([evaluator.rate(frame, x) for frame, x in zip(frames, points, strict=True)])
             if correct is None:
                 if not rates.isfinite().all():
-                    return None
+                    return None, 0 * rates.detach().sum(0)
                 with torch.no_grad():
-                    parts = flow.linearize(frames, (y + increments).detach(), stalls > 0)
+                    parts = evaluator.flow.linearize(frames, (y + increments).detach(), stalls > 0)
                 coupled = all(isinstance(part, Tensor) and part.shape[-1] <= COUPLED_SIZE for part in parts)
                 correct = _coupled(parts, dt, self._matrix.real, y) if coupled else _stage_by_stage(parts, dt, y)
-            change = correct(dt * _mix(self._matrix, rates) - increments)
+            change = evaluator.still(correct(dt * _mix(self._matrix, rates) - increments))
             increments = increments + change
-            size = float(self.norm(change.detach().abs().amax(0) / scale))
+            shares = change.detach().abs().amax(0) / scale
+            size = float(self.accuracy.norm(shares))
             # The gradient converges with the iteration even where the state has nothing left to correct.
-            settled = not change.requires_grad or iteration >= (1 if coupled else 8)
+            settled = not (change.requires_grad or in_forward_mode()) or iteration >= (1 if coupled else 8)
             if settled and (size < self._enough or 0.5 * last < size < 0.3):
-                return increments
+                return increments, shares
             if size > self._enough and not size < (0.3 if coupled and not stalls else 0.8) * last:
                 correct, stalls = None, stalls + 1
-                if stalls > 4 or not math.isfinite(size):
-                    return None
+                if stalls > _MOST_STALLS or not math.isfinite(size):
+                    break
                 size = math.inf if size > last else size
             last = size
-        return None
+        return None, shares
 
 
 def _coupled(jacobians: Sequence[Any], dt: float, matrix: Tensor, y: Tensor) -> Callable[[Tensor], Tensor]:
@@ -182,4 +188,4 @@ def _stage_by_stage(parts: Sequence[Linearization], dt: float, y: Tensor) -> Cal
     return correct
 
 
-SOLVERS["radau"] = Radau
+register_stepper("radau", Radau)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torchdiffeq._impl.odeint import SOLVERS
 
 from torchznn.core.errors import InputError, SolverError
+from torchznn.core.ode.adapter import method_names
 from torchznn.core.ode.adaptive import integrate
+from torchznn.core.ode.failures import Failures, indices, members_error, padded
 from torchznn.core.ode.flow import Flow, Settings
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import signals_of
@@ -38,7 +40,10 @@ class System(KeepsComplex):
         return as_tensor(y0, "y0")
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
-        """Run from `initial_state` through the float64 times `t`."""
+        """Run from `initial_state` through the float64 times `t`.
+
+        If only some members of a batch fail, return the solution as `Failures.mark` gives it.
+        """
 
         def rate(time: Tensor, y: Tensor) -> Tensor:
             return self(time.to(y.real.dtype), y)
@@ -47,12 +52,15 @@ class System(KeepsComplex):
         first = rate(t[0], state)
         state = state.to(torch.promote_types(state.dtype, first.dtype))
         state = torch.broadcast_tensors(state, first)[0]
+        flow = Flow(rate, max(state.ndim - self.state_dims, 0))
+        failures = Failures(state.shape[: flow.batch_dims])
         try:
-            states, stats = integrate(Flow(rate, max(state.ndim - self.state_dims, 0)), state, t, settings)
+            states, stats = integrate(flow, state, t, settings, failures)
         except SolverError as error:
-            error.partial = self.report(t[: len(error.partial)], error.partial, {"method": settings.method})
+            partial = self.report(t[: len(error.partial)], error.partial, {"method": settings.method})
+            error.partial = failures.mark(partial)
             raise
-        return self.report(t, states, stats)
+        return failures.mark(self.report(t, states, stats))
 
     def report(self, t: Tensor, states: Tensor, stats: dict[str, Any]) -> Solution:
         """The solution for states (T, ...), with whatever errors the system measures."""
@@ -90,6 +98,7 @@ def solve(
     max_steps: int = 100_000,
     breakpoints: Iterable[float] = (),
     progress: Callable[[float], None] | None = None,
+    on_failure: str = "raise",
 ) -> Solution:
     """Run a system from y(t[0]) = y0 and return its state at the times `t`.
 
@@ -107,9 +116,12 @@ def solve(
         max_steps: the budget of steps for the whole run.
         breakpoints: times at which something jumps, beyond those that the system's signals declare.
         progress: called with the share of the run that is done.
+        on_failure: "raise", or "mask" to get a solution in which members that fail are NaN from then on, and
+            are marked in its `failed`.
 
     Raises:
         SolverError: at a pole, a rank change or a spent budget, with the `time` and the `partial` solution.
+            If only some members of a batch fail, it names those `members`, and `partial` holds the others whole.
 
     >>> problem = tz.MatrixEquation(A=[["2 + sin(t)"]], B=[[1.0]])
     >>> sol = tz.solve(tz.GZNN(problem, gain=10.0), None, torch.linspace(0, 5, 51))
@@ -123,6 +135,7 @@ def solve(
         )
     if not isinstance(system, System):
         system = _Field(system)
+    masks = choice(on_failure, "on_failure", ("raise", "mask")) == "mask"
     times = as_times(t)
     start, stop = float(times[0]), float(times[-1])
     signals = signals_of(system, inner=True)
@@ -134,7 +147,7 @@ def solve(
     default_rtol, default_atol = TOLERANCES[lead.real.dtype]
     longest = math.inf if max_step is None else positive(max_step, "max_step")
     settings = Settings(
-        method=choice(method, "method", ["auto", *SOLVERS]),
+        method=choice(method, "method", ["auto", *method_names()]),
         rtol=default_rtol if rtol is None else positive(rtol, "rtol", zero=True),
         atol=default_atol if atol is None else positive(atol, "atol"),
         step_size=None if step_size is None else positive(step_size, "step_size"),
@@ -147,6 +160,34 @@ def solve(
         progress=progress,
         atol_given=atol is not None,
     )
-    solution = system.evolve(state, times.to(lead.device), settings)
+    times = times.to(lead.device)
+    try:
+        solution = system.evolve(state, times, settings)
+    except SolverError as error:
+        if not isinstance(error.partial, Solution):
+            raise
+        batch = _batch_shape(system, error.partial)
+        if not masks:
+            error.members = indices(np.ones(batch, bool)) if batch else None
+            raise
+        solution = padded(error, times, batch)
     solution.t = solution.t.to(own_dtype(t) or torch.float64)
+    return _checked(system, solution, masks) if isinstance(solution, Solution) else solution
+
+
+def _batch_shape(system: System, solution: Solution) -> tuple[int, ...]:
+    if solution.failed is not None:
+        return tuple(solution.failed.shape)
+    if solution.residual is not None:
+        return tuple(solution.residual.shape[1:])
+    return tuple(solution.y.shape[1 : max(solution.y.ndim - system.state_dims, 1)])
+
+
+def _checked(system: System, solution: Solution, masks: bool) -> Solution:
+    """The solution with its mask if that was asked for; otherwise without one, and only if no member failed."""
+    if masks:
+        return Failures(_batch_shape(system, solution)).mark(solution) if solution.failed is None else solution
+    if solution.failures:
+        raise members_error(solution)
+    solution.failed = None
     return solution

@@ -1,6 +1,7 @@
 """What `solve` returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -24,6 +25,9 @@ class Solution(Result, kind="core.solution"):
         errors: the norms of the model's error functions by name, each (T, *batch).
         states: the model's other states by name, each (T, *batch, ...).
         stats: how it was computed; at least "method" and "evaluations".
+        failed: which members could not be finished, (*batch); their values are NaN from that time on. It is None
+            unless a member failed or `solve` was given on_failure="mask".
+        failures: for each of those, a dict of its "member" (an index), its "time" and its "reason".
 
     >>> sol = tz.solve(tz.GZNN(tz.MatrixEquation([[2.0]], [["sin(t)"]])), None, [0.0, 1.0, 2.0])
     >>> sol.y.shape, list(sol.to_pandas().columns)
@@ -36,6 +40,22 @@ class Solution(Result, kind="core.solution"):
     errors: dict[str, Tensor] = field(default_factory=dict)
     states: dict[str, Tensor] = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
+    failed: Tensor | None = None
+    failures: list[dict[str, Any]] = field(default_factory=list)
+
+    def _stored(self) -> dict[str, Any]:
+        unused = ("failed", "failures") if self.failed is None else ()
+        return {name: value for name, value in super()._stored().items() if name not in unused}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Solution":
+        """A copy with `function` applied to the state, the residual, the errors and the other states."""
+        return replace(
+            self,
+            y=function(self.y),
+            residual=None if self.residual is None else function(self.residual),
+            errors={name: function(values) for name, values in self.errors.items()},
+            states={name: function(values) for name, values in self.states.items()},
+        )
 
     def to_pandas(self) -> "pd.DataFrame":
         """One row for each time, with the state, the residual, the errors and the other states."""

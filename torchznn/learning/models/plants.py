@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchdiffeq._impl.odeint import SOLVERS
 
 from torchznn.core import tensors
 from torchznn.core.errors import InputError
 from torchznn.core.ode.adaptive import integrate
+from torchznn.core.ode.dopri5 import WEIGHTS
 from torchznn.core.ode.flow import Flow, Settings
 from torchznn.core.ode.solve import TOLERANCES
 from torchznn.learning.models.arguments import whole_numbers
@@ -353,8 +353,7 @@ def _step_jacobians(model: Stepper, x: Tensor, u: Tensor) -> tuple[Tensor, Tenso
 
 @functools.cache
 def _tableau() -> list[list[float]]:
-    tableau = SOLVERS["dopri5"].tableau
-    return [row.tolist() for row in (*tableau.beta, tableau.c_error)]
+    return [row[: stage + 1] for stage, row in enumerate(WEIGHTS[:7].tolist())]
 
 
 def _combine(y: Tensor, slopes: Sequence[Tensor], weights: Sequence[float], h: float) -> Tensor:

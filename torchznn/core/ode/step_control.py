@@ -1,0 +1,159 @@
+"""Judging an adaptive run as it goes: whether it will reach its end, and what has made its step collapse."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.modes import to_numpy
+from torchznn.core.ode.flow import Flow
+from torchznn.core.ode.stepper import Accuracy, Evaluator
+
+# The pace is judged over this many evaluations.
+_WINDOW = 1500
+# A run is hopeless if it needs so many times its budget for so many windows in a row, without gaining speed.
+_HOPELESS = ((3.0, 5), (1.2, 12))
+_GAINING = 1.5
+# The members' errors are compared over this many steps before the budget ends.
+_LAST_STEPS = 32
+# A member whose error is this share of the worst needs steps nearly as short.
+_AS_BAD = 0.03
+# Below this share of the tolerance, errors are not what limits the step.
+_IDLE = 1e-3
+
+# A step is near the resolution of time below this share of the time elapsed, or this many roundings of the time.
+_SHORT = 1e-13
+_ROUNDINGS = 64
+# No finite solution is followed with steps below this share of the time elapsed.
+_VANISHING = 1e-20
+# What shortened a step lies within so many resolutions; so many of those further on, a pole has fallen off.
+_NEAR = 64
+_POLE_HEIGHT = 3.0
+
+
+def resolution(elapsed: float, now: float) -> float:
+    """The step below which the rounding of time can matter."""
+    return max(_SHORT * elapsed, _ROUNDINGS * math.ulp(now))
+
+
+def vanishes(dt: float, elapsed: float) -> bool:
+    return not dt > _VANISHING * elapsed + 1e-300
+
+
+def member_errors(flow: Flow, error: Tensor) -> np.ndarray:
+    """Each member's error as a share of its tolerance; infinite if it is not a number."""
+    return np.nan_to_num(to_numpy(flow.member_norms(error)), nan=math.inf, posinf=math.inf)
+
+
+def to_blame(errors: np.ndarray) -> np.ndarray:
+    """The members that keep the steps short."""
+    worst = errors.max()
+    return np.asarray(errors >= (_AS_BAD * worst if worst > _IDLE else 0.0))
+
+
+class Pace:
+    """The budget of steps, and whether a steady crawl shows already that it will be spent.
+
+    Attributes:
+        spent: the steps tried so far that count against the budget.
+        step: the mean advance of a step in the last window.
+        rejections: the share of those steps that were rejected.
+        errors: each member's largest error while the run has been in doubt.
+    """
+
+    def __init__(self, budget: int, start: float, stop: float) -> None:
+        self.budget = budget
+        self.stop = stop
+        self.spent = 0
+        self.step = 0.0
+        self.rejections = 0.0
+        self.errors: Any = 0.0
+        self._needs: list[float] = []
+        self._open(start, 0)
+
+    def _open(self, now: float, evaluations: int) -> None:
+        self._since, self._work = now, evaluations
+        self._tried = self._rejected = 0
+
+    @property
+    def in_doubt(self) -> bool:
+        return bool(self._needs) or self.budget - self.spent <= _LAST_STEPS
+
+    @property
+    def hopeless(self) -> bool:
+        return any(len(self._needs) >= count and min(self._needs[-count:]) > need for need, count in _HOPELESS)
+
+    def count(self, now: float, evaluations: int, passed: bool) -> None:
+        """Count a step that has left the run at the time `now`."""
+        self.spent += 1
+        self._tried += 1
+        self._rejected += not passed
+        if evaluations < self._work + _WINDOW:
+            return
+        step = (now - self._since) / self._tried
+        need = (self.stop - now) / max(step * (self.budget - self.spent), 1e-300)
+        if need > 1 and step <= _GAINING * self.step:
+            self._needs.append(need)
+        else:
+            self._needs, self.errors = [], 0.0
+        self.step, self.rejections = step, self._rejected / self._tried
+        self._open(now, evaluations)
+
+    def forgive(self, errors: np.ndarray, failed: np.ndarray, order: int) -> None:
+        """Charge the members that go on only with the steps that they would have needed alone."""
+        rest = np.where(failed, 0.0, errors).max()
+        self.spent = int(self.spent * min(rest, 1.0) ** (1 / order))
+        self._needs, self.errors = [], 0.0
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What the field does as a function of time, just ahead of a step that has collapsed.
+
+    Attributes:
+        until: the time up to which this holds.
+        poles: the members whose rate is unbounded or not finite there, (*batch).
+        before_jump, jump: the last time before a jump and the first after it; the latter is None if there is none.
+    """
+
+    until: float
+    poles: np.ndarray
+    before_jump: float
+    jump: float | None
+
+
+@torch.no_grad()
+def look_ahead(evaluator: Evaluator, accuracy: Accuracy, y: Tensor, now: float, reach: float) -> Obstacle:
+    """Tell a jump in time from a pole, and both from a state that is merely fast, by holding the state still."""
+    flow, segment, scale = evaluator.flow, evaluator.segment, accuracy.scale(y, y)
+
+    def rate(time: float) -> Tensor:
+        frame = flow.frames(torch.full((1,), time, dtype=torch.float64, device=y.device))[0]
+        return evaluator.rate(frame, y) / scale
+
+    def distance(a: Tensor, b: Tensor) -> float:
+        return float(member_errors(flow, a - b).max())
+
+    low = min(max(now, segment.first), segment.last)
+    high = until = min(low + _NEAR * reach, segment.last)
+    before, after = rate(low), rate(high)
+    change = distance(before, after)
+    while change > 0 and low < (middle := (low + high) / 2) < high and high - low > reach / _NEAR**2:
+        between = rate(middle)
+        if distance(before, between) >= distance(between, after):
+            high, after = middle, between
+        else:
+            low, before = middle, between
+    # A side that lies outside the segment says nothing.
+    sides = [(before, low - _NEAR**2 * reach), (after, high + _NEAR**2 * reach)]
+    sides = [(near, time) for near, time in sides if segment.first <= time <= segment.last]
+    poles = ~np.isfinite(member_errors(flow, before))
+    if sides:
+        height = np.max([member_errors(flow, near) for near, _ in sides], 0)
+        surroundings = np.max([member_errors(flow, rate(time)) for _, time in sides], 0)
+        poles |= ~np.isfinite(height) | (height > _POLE_HEIGHT * surroundings)
+    jumps = distance(before, after) >= change / 2 > 0 and distance(before, after) * reach > _IDLE
+    return Obstacle(until, np.asarray(poles), low, high if jumps else None)
