@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike, existing_file, read_arrays
-from torchznn.core.io.named import is_workspace, pick, read_named
+from torchznn.core.io.named import is_workspace, pick, read_named, refuse_other_notations
 from torchznn.core.io.table import finite_numbers, read_matrix
 from torchznn.core.tensors import choice
 from torchznn.hopfield.states import as_states
@@ -45,10 +45,11 @@ def read_network(path: PathLike, name: str | None = None) -> dict[str, Any]:
     file = existing_file(path)
     suffix = file.suffix.lower()
     if suffix in (".yaml", ".yml", ".json"):
+        refuse_other_notations(file)
         return pick(read_named(file), _NAMES, file, needed=["weights"], aliases=_ALIASES)
     if is_workspace(file):
         return _from_workspace(file, name)
-    return {"weights": read_matrix(file)}
+    return {"weights": read_matrix(file, name)}
 
 
 def read_patterns(path: PathLike, name: str | None = None, layout: str | None = None) -> Tensor:

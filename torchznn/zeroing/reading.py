@@ -1,6 +1,5 @@
 """A user's own A Y C = B, from formulas in YAML or from samples in .npz or .mat."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike, existing_file, read_arrays
-from torchznn.core.io.named import is_workspace, pick, read_named
+from torchznn.core.io.named import is_workspace, pick, read_named, refuse_other_notations
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.signals.formula import Formula
 from torchznn.core.signals.sampled import Sampled
@@ -57,22 +56,6 @@ def read_samples(path: PathLike, needed: Collection[str] = ("t", "A", "B")) -> t
     return times.ravel(), matrices
 
 
-def _refuse_other_notations(file: Path) -> None:
-    """MATLAB's [1 -2] and the decimal commas of [1,5, 2] are valid YAML for another matrix."""
-    for number, line in enumerate(file.read_text(encoding="utf-8", errors="replace").splitlines(), 1):
-        for row in re.findall(r"\[([^][\"']*)\]", line.partition("#")[0]):
-            if "," not in row and re.search(r"[\w).] +[+-][\w(.]", row):
-                raise InputError(
-                    f"{file}, line {number}: [{row}] could be one entry or several. Put commas between entries, and "
-                    "spaces on both sides of a plus or a minus."
-                )
-            if re.search(r"\d,\d", row) and re.search(r"[,;] ", row):
-                raise InputError(
-                    f"{file}, line {number}: [{row}] may hold decimal commas. Write decimals with a point, and put a "
-                    "space after each comma."
-                )
-
-
 def read_coefficients(path: PathLike) -> dict[str, Any]:
     """A, B and perhaps C, from a YAML file of formulas, or in an .npz or .mat file of samples."""
     file = existing_file(path)
@@ -83,7 +66,7 @@ def read_coefficients(path: PathLike) -> dict[str, Any]:
         raise InputError(f"{file} must be a .yaml file of formulas, or an .npz or .mat file of samples.")
     entries = pick(read_named(file), ("A", "B", "C", "breakpoints"), file, needed=("A", "B"))
     breakpoints = Formula(entries.pop("breakpoints", None) or ["0"], "breakpoints")(0.0).reshape(-1).tolist()
-    _refuse_other_notations(file)
+    refuse_other_notations(file)
     for name, rows in entries.items():
         if not isinstance(rows, list) or not rows or ";" in str(rows):
             raise InputError(f'{name} in {file} must be a list of rows, such as [["3 + cos(t)", 1], [0, "t"]].')

@@ -197,3 +197,26 @@ def test_a_matrix_under_pandas_header(size):
     with pytest.warns(UserWarning, match="taken for a header"):
         assert read_matrix("with.csv").tolist() == W.tolist()
     assert read_matrix("without.csv").tolist() == W.tolist()
+
+
+def test_a_labelled_matrix_is_read_by_its_labels():
+    W = pd.DataFrame(np.arange(9.0).reshape(3, 3), list("abc"), list("abc"))
+    W[list("cab")].to_csv("shuffled.csv")
+    W.assign(remarks=["checked", None, "new"]).to_csv("remarks.csv")
+    with pd.ExcelWriter("book.xlsx") as book:
+        (-W).to_excel(book, sheet_name="old")
+        W.to_excel(book, sheet_name="new")
+    for found in (read_matrix("shuffled.csv"), read_matrix("remarks.csv"), read_matrix("book.xlsx", "new")):
+        assert found.tolist() == W.to_numpy().tolist()
+    Path("slip.csv").write_text("1,0,0,1,l\n")
+    with pytest.raises(tz.InputError, match="holds 'l'"):
+        read_matrix("slip.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_matlabs_rows_are_no_formulas(encoding):
+    Path("net.yaml").write_text("weights: [[0, 1], [1, 0]]\nthresholds: [0.5 -1]\n", encoding)
+    Path("problem.yaml").write_text("A: [[2]]\nB: [[0.5 -1]]\n", encoding)
+    for reader, file in [(tz.DiscreteHopfield, "net.yaml"), (tz.MatrixEquation, "problem.yaml")]:
+        with pytest.raises(tz.InputError, match="line 2.*one entry or several"):
+            reader.read(file)

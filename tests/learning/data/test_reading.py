@@ -211,3 +211,52 @@ def test_a_masked_array_keeps_its_gaps(mask, dtype, as_rows):
     values = np.ma.array(np.arange(len(mask), dtype=dtype), mask=mask)[:, None]
     y = tz.Recording(list(values) if as_rows else values, dt=1).y[:, 0]
     np.testing.assert_array_equal(y, np.where(mask, np.nan, np.arange(len(mask))))
+
+
+@pytest.mark.parametrize(
+    ("head", "row", "time"),
+    [
+        ('"TOA5","Mast","CR1000","4711","Std.01"\n"when","level"\n"TS","m"\n', '"2024-06-01 00:00:0{0}",{0}.5', "when"),
+        ("X0\t0,0\n***End_of_Header***\nX_Value\tlevel\tComment\n", "{0},0\t{0},5", "X_Value"),
+        ("%time,frame,level\n", "{0},base,{0}.5", "%time"),
+        ("#,time,level,event\n", "1{0},{0},{0}.5,", "time"),
+        ("% Version: 6.0 a\n% time (s)    level    heat (W), probe\n", "{0}    {0}.5    7", "time"),
+        ("time,level\n", "0 days 00:00:0{0},{0}.5", "time"),
+        ("time,level\n", "{0} sec,{0}.5", "time"),
+    ],
+    ids=["Campbell", "LabVIEW", "ROS", "HOBO", "COMSOL", "pandas", "MATLAB"],
+)
+def test_what_loggers_and_programs_write(head, row, time):
+    data = read(head + "".join(row.format(k) + "\n" for k in range(6)), time=time, dt=None)
+    assert data.y[:, 0].tolist() == [k + 0.5 for k in range(6)]
+    assert data.dt == 1 and data.output_names == ["level"] and not data.notes
+
+
+@pytest.mark.parametrize(
+    ("cells", "dt"), [(["0 sec", "5e-05 sec", "0.0001 sec"], 5e-5), (["0 hr", "0.5 hr", "1 hr"], 1800)]
+)
+def test_matlabs_durations(cells, dt):
+    assert read("time,level\n" + "".join(f"{cell},1\n" for cell in cells), time="time", dt=None).dt == dt
+
+
+@seeded
+@given(st.integers(3, 6), st.integers(10**9, 2 * 10**9))
+def test_fine_steps_since_1970_are_not_resampled(digits, start):
+    text = "time,level\n" + "".join(f"{start}.{k:0{digits}},{k % 2}\n" for k in range(200))
+    data = read(text, time="time", dt=None)
+    assert data.dt == 10.0**-digits and data.y[:, 0].tolist() == [0, 1] * 100
+
+
+@seeded
+@given(st.lists(st.integers(-(10**9), 10**9), min_size=2, max_size=9), st.sampled_from([",.", ".,", "\xa0,", "'."]))
+def test_thousands_separators_beside_a_decimal_mark(cents, marks):
+    cells = [f"{x / 100:,.2f}".translate(str.maketrans(",.", marks)) for x in cents]
+    text = "pump\tlevel\n" + "".join(f"0{marks[1]}5\t{cell}\n" for cell in cells)
+    assert read(text).y[:, 0].tolist() == [x / 100 for x in cents]
+
+
+def test_whole_thousands_need_the_decimal_mark():
+    text = "pump\tlevel\n1\t1,200\n2\t950\n"
+    with pytest.raises(tz.InputError, match="or give decimal="):
+        read(text)
+    assert [read(text, decimal=mark).y[0] for mark in ".,"] == [1200, 1.2]

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_COLUMNS = 20_000
+# Of two ways to read dates, one is evident if its steps are this many times more even.
+EVIDENT = 10
+# Decimal commas, typeset minus signs, Fortran's 1.5d0, and the wide digits of East Asian keyboards.
+_TO_ASCII = str.maketrans(",−d．－０１２３４５６７８９", ".-e.-0123456789")
 
 Key = str | int
 
@@ -70,7 +74,7 @@ class Table:
         if np.iterable(keys) and not isinstance(keys, str):
             return [index for key in keys for index in self.find(key)]
         if isinstance(keys, str):
-            for same in (str.__eq__, alike, lambda label, key: alike(re.sub(r"[(\[].*[)\]]$", "", label), key)):
+            for same in (str.__eq__, alike, _alike_without_unit):
                 found = [i for i, labels in enumerate(self.labels) if any(same(label, keys) for label in labels)]
                 matrix = self.of_arrays and len({self.labels[i][-1] for i in found}) == 1
                 if len(found) == 1 or matrix:
@@ -114,7 +118,7 @@ class Table:
         text = self._text(index, rows)
         if len(found) == 2:
             text = self._text(found[0], rows) + " " + text
-        if text.isna().all() or not text.dropna().iloc[:1].str.contains(r":|\d[-/.]\w+[-/.]\d|[a-zA-Z]{3}").any():
+        if text.isna().all() or not timestamps.may_be_stamp(text.dropna().iloc[0]):
             return self._numbers(index, rows)
         options = timestamps.readings(text)
         whole = [times for times in options if np.isnan(times).sum() == text.isna().sum()]
@@ -124,7 +128,7 @@ class Table:
         forward = [times for times in whole if not (np.diff(times) < 0).any()] or whole[:1]
         forward.sort(key=_unevenness)
         # A log that passes midnight seems, under the wrong order of day and month, to pause for a month.
-        evident = 10 * _unevenness(forward[0]) < _unevenness(forward[-1])
+        evident = EVIDENT * _unevenness(forward[0]) < _unevenness(forward[-1])
         if not evident and (unclear := np.abs(forward[0] - forward[-1]) > 0).any():
             raise self._refuse(index, text, unclear, "which can be read in two ways; write 2024-12-31 23:59:59")
         return forward[0]
@@ -136,14 +140,27 @@ class Table:
         # Stamps become text only as the dates beside a column of times of day.
         cells = pd.Series(values).dt.date if values.dtype.kind == "M" else pd.Series(values, dtype=object)
         cells = cells.iloc[rows]
-        text = cells.map(lambda cell: str(cell).strip(), na_action="ignore").astype(object)
-        return text.mask(text.isin(MISSING))
+        text = pd.Series([str(cell).strip() for cell in cells.to_numpy()], cells.index, dtype=object)
+        return text.mask(cells.isna() | text.isin(MISSING))
 
     def _refuse(self, index: int, text: "pd.Series", bad: Any, why: str) -> InputError:
         row = text.index[np.asarray(bad).argmax()]
         return InputError(
             f"{self.file}, {self.place(row)}: column {self.names[index]!r} holds {text[row]!r:.60}, {why}."
         )
+
+    @property
+    def _other_mark(self) -> str:
+        return "." if self.decimal == "," else ","
+
+    def _without_grouping(self, text: "pd.Series") -> "pd.Series":
+        """Cells without thousands separators. A point or a comma is one only where the column or the user says so."""
+        decimal, other = re.escape(self.decimal), re.escape(self._other_mark)
+        proof = rf"[-+−]?[1-9]\d{{0,2}}(?:{other}\d{{3}})+(?:{decimal}\d+|{other}\d{{3}})"
+        is_separator = self.decimal_is_known or text.str.fullmatch(proof, na=False).any()
+        separator = rf"[\s'’{other}]" if is_separator else r"[\s'’]"
+        grouped = text.str.fullmatch(rf"[-+−]?[1-9]\d{{0,2}}(?:{separator}\d{{3}})+(?:{decimal}\d+)?", na=False)
+        return text.mask(grouped, text[grouped].str.replace(separator, "", regex=True))
 
     def _numbers(self, index: int, rows: slice) -> np.ndarray:
         import pandas as pd
@@ -156,13 +173,14 @@ class Table:
         text = self._text(index, rows)
         if text.isna().all():
             return np.full(len(text), np.nan)
+        text = self._without_grouping(text)
         # A mark that is not the file's decimal mark is one only if it cannot be grouping thousands.
-        marked = text.str.contains("." if self.decimal == "," else ",", regex=False, na=False)
+        marked = text.str.contains(self._other_mark, regex=False, na=False)
         mixed = text.str.contains(self.decimal, regex=False, na=False).any()
         if marked.any() and (mixed or self.decimal_is_known or text[marked].str.fullmatch(THOUSANDS).all()):
-            why = "whose decimal mark is unclear; save numbers without thousands separators, and give decimal="
+            why = "whose decimal mark is unclear; save numbers without thousands separators, or give decimal="
             raise self._refuse(index, text, marked, why)
-        plain = text.str.replace(",", ".").str.replace("−", "-").str.lower()
+        plain = text.str.lower().str.translate(_TO_ASCII)
         plain = plain.mask(plain == "true", "1").mask(plain == "false", "0")
         if (bad := pd.to_numeric(plain, errors="coerce").isna() & text.notna()).any():
             if text[bad].iloc[0].startswith("##"):
@@ -171,7 +189,13 @@ class Table:
         return plain.to_numpy().astype(np.float64)
 
 
+def _alike_without_unit(label: str, key: str) -> bool:
+    """The label has also lost the mark of a header that is a comment, as in ROS's "%time"."""
+    return alike(re.sub(r"[(\[].*[)\]]$", "", label), key.lstrip("#%"))
+
+
 def _unevenness(times: np.ndarray) -> float:
+    """The longest step over the usual one."""
     steps = np.diff(times)
     steps = steps[steps > 0]
     return float(steps.max() / np.median(steps)) if len(steps) else 1.0

@@ -12,9 +12,12 @@ COMMENT_MARKS = ("#", "%", "//", "```")
 
 # 1,234 may be a little over one or over a thousand.
 THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-NUMBER = re.compile(r"[-+−]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+−]?\d+)?|inf(inity)?)", re.I)
+NUMBER = re.compile(r"[-+−]?((\d+([.,]\d+|\.)?|[.,]\d+)([de][-+−]?\d+)?|inf(inity)?)", re.I)
 _CLOCK = r"\d\d?:\d\d(:\d\d)?([.,]\d+)?\s?([ap]m)?\s?(z|utc|[-+]\d\d:?\d\d)?"
-_STAMP = re.compile(rf"\d{{1,4}}([-/.])(\d\d?|[a-z]{{3}})\1\d{{1,4}}(,?[ T]{_CLOCK})?|{_CLOCK}", re.I)
+_DATE = r"\d{1,4}(?P<mark>[-/.])(\d\d?|[a-z]{3})(?P=mark)\d{1,4}"
+_STAMP = re.compile(rf"{_DATE}(,?[ T]{_CLOCK})?|{_CLOCK}", re.I)
+# No number or stamp is this long, and the patterns need not be tried on a cell that is.
+MAX_VALUE_LENGTH = 400
 # A spreadsheet writes a failed formula as #N/A or #DIV/0!, in its user's language.
 _FAILED = re.compile(r"#(N/[AD]|NV|[¡¿]?[^\W_a-z]{2,}(/0)?[!?]|Н/Д)(?!\w)")
 # It writes a number that is too wide for its column as #####.
@@ -22,7 +25,7 @@ _TOO_WIDE = re.compile(r"#{2,}")
 
 
 def is_value(cell: str) -> bool:
-    return len(cell) < 100 and bool(NUMBER.fullmatch(cell) or _STAMP.fullmatch(cell))
+    return len(cell) < MAX_VALUE_LENGTH and bool(NUMBER.fullmatch(cell) or _STAMP.fullmatch(cell))
 
 
 def is_text(cell: str) -> bool:

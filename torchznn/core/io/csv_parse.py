@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 MAX_LINE = 50 * MAX_COLUMNS
 # The rows above the last that show how long its cells should be.
 PRECEDENT_ROWS = 100
+# A file with more zero bytes than this among its first few is not text.
+MAX_ZERO_BYTES = 2
+BINARY_SAMPLE = 200
+# A file with no more than this many rows to each blank line is spaced out on purpose.
+ROWS_TO_A_BLANK = 3
 
 
 @dataclasses.dataclass
@@ -102,7 +107,7 @@ def parse(file: Path, content: str, dialect: Dialect) -> Table:
 def _lines(file: Path, content: str) -> list[str]:
     # A logger that loses power leaves zero bytes, at which pandas would end a number.
     content = content.rstrip("\0")
-    if content.count("\0", 0, 200) > 2:
+    if content.count("\0", 0, BINARY_SAMPLE) > MAX_ZERO_BYTES:
         raise InputError(
             f"{file} is not text, and its name does not end in .xlsx, .xls, .ods, .parquet, .mat, .npz, .npy, .gz, "
             ".bz2, .xz or .zip."
@@ -141,16 +146,14 @@ def _data_lines(text: _Text, filled: np.ndarray) -> tuple[list[int], list[str]]:
         raise InputError(f"{text.file} holds no rows of numbers.")
     notes = []
     if hidden := [i for i in sorted(comments) if i > rows[0] - 2 and text.is_like_data(i)]:
-        notes.append(
-            f"{len(hidden)} row(s) of numbers are comments and were left out: line {text.quote(hidden[0])[:-1]}."
-        )
+        first_hidden = text.quote(hidden[0]).removesuffix(",")
+        notes.append(f"{len(hidden)} row(s) of numbers are comments and were left out: line {first_hidden}.")
     if is_value(text.cells(rows[0])[0]):
         # A total or a closing remark starts with a word where the data has a number.
         while _is_word(text.cells(rows[-1])[0]):
             notes.append(f"Line {text.quote(rows.pop())} is not data and was left out.")
     blank = np.setdiff1d(np.arange(rows[0], rows[-1]), filled, assume_unique=True)
-    # Where a quarter of the lines or more are blank, that is the file's spacing.
-    if len(blank) and 3 * len(blank) < len(rows):
+    if 0 < ROWS_TO_A_BLANK * len(blank) < len(rows):
         if width == 1:
             # In a single column, a blank line is how a spreadsheet writes an empty cell.
             rows = sorted(rows + blank.tolist())
@@ -169,7 +172,10 @@ def _frame(text: _Text, rows: Sequence[int], width: int) -> "pd.DataFrame":
     separator, decimal = text.layout.separator, text.layout.decimal
     # Empty cells at the end of a line are dropped, so that only a row with too many values is too long.
     ending = " \t" + separator
-    body = "\n".join([text.lines[i].rstrip(ending) for i in rows]) + "\n"
+    lines = [text.lines[i] for i in rows]
+    body = "\n".join(lines) + "\n"
+    if any(mark + "\n" in body for mark in ending):
+        body = "\n".join([line.rstrip(ending) for line in lines]) + "\n"
     if '""\n' in body:
         ends = re.escape(ending)
         body = re.sub(rf'(?<=[^{ends}"])("?)(?:[{ends}]++"")++[{ends}]*+$', r"\1", body, flags=re.M)
@@ -229,7 +235,7 @@ def _doubts_on_header(text: _Text, filled: np.ndarray, rows: Sequence[int], dial
         readings = [cell for cell in cells if is_value(cell) and not cell.isdecimal()]
         if line == max(layout.headers) and readings and len(cells) >= layout.width and not given:
             notes.append(f"Line {text.quote(filled[line])} was taken for a header, not for data.")
-    if layout.headers and layout.separator != SPACES:
+    if layout.headers and layout.separator in ",;":
         line = min(layout.headers)
         most = max(text.lines[i].count(layout.separator) + 1 for i in rows[:SAMPLE_LINES])
         if len(layout.headers[line]) > most:
@@ -238,6 +244,15 @@ def _doubts_on_header(text: _Text, filled: np.ndarray, rows: Sequence[int], dial
                 f"the left. If a name holds {layout.separator!r}, put quotes around it."
             )
     return notes
+
+
+def _length(cell: str) -> int:
+    return len(cell.lstrip("+-"))
+
+
+def _decimals(cell: str) -> int:
+    """How many characters follow the decimal mark."""
+    return len("".join(re.split("[.,]", cell)[1:]))
 
 
 def _cut_cell(text: _Text, rows: Sequence[int]) -> int | None:
@@ -252,7 +267,7 @@ def _cut_cell(text: _Text, rows: Sequence[int]) -> int | None:
         return None
     if all(len(row) > len(cells) for row in above):
         return column
-    for size in (lambda cell: len(cell.lstrip("+-")), lambda cell: len("".join(re.split("[.,]", cell)[1:]))):
+    for size in (_length, _decimals):
         if all(size(row[column]) > size(cells[column]) for row in above if row[column] not in MISSING):
             return column
     return None

@@ -21,7 +21,10 @@ from torchznn.core.io.dialect import INFER, SPACES, Dialect
 
 SEPARATORS = ("\t", ";", "|", ",", SPACES)
 SAMPLE_LINES = 1000
-_WIDE_GAP = re.compile(r"\s{2,}|\t|, ")
+# The separator, the decimal mark and the width are taken from this many lines of data.
+TYPICAL_LINES = 20
+_WIDE_GAP = re.compile(r"\s{2,}|\t")
+_WIDE_GAP_OR_COMMA = re.compile(r"\s{2,}|\t|, ")
 
 
 @dataclasses.dataclass
@@ -45,7 +48,7 @@ def find_layout(lines: Sequence[str], dialect: Dialect) -> Layout | None:
     below = sample if dialect.header in (INFER, None) else sample[1:]
     # The last lines with digits are the ones least likely to be titles.
     numbered = [line for line in below if re.search(r"\d", line) and not is_comment(line)]
-    typical = numbered[len(numbered) // 2 :][-20:]
+    typical = numbered[len(numbered) // 2 :][-TYPICAL_LINES:]
     if not typical:
         return None
     separator = dialect.sep or _separator(typical, dialect.decimal) or ";"
@@ -56,7 +59,7 @@ def find_layout(lines: Sequence[str], dialect: Dialect) -> Layout | None:
     single = separator == "," and len(layout.headers[max(layout.headers)]) == 1
     if single and not dialect.sep and dialect.decimal != "." and all(NUMBER.fullmatch(x.strip()) for x in typical):
         return _locate(sample, typical, ";", dialect)
-    return _match_names(layout, sample, typical[-1])
+    return _match_names(_without_title(layout), sample, typical[-1])
 
 
 def _separator(lines: Sequence[str], decimal: str | None) -> str | None:
@@ -132,7 +135,9 @@ def _headers(
         worded = not named and numeric[0] == 0 and bool(row) and is_text(row[0]) and re.fullmatch(r"[^\d#]+", row[0])
         if comment and not _could_name(uncommented[line], row, layout):
             continue
-        if texts > values or worded:
+        # A row of dashes below the names says that no column has a unit.
+        dashes = named and start == line and set(row) == {"-"}
+        if texts > values or worded or dashes:
             # Rows of text that follow a full one give units or other names; what came before that is a title.
             follows = named and start == line
             if first_is_header and not follows:
@@ -142,11 +147,30 @@ def _headers(
 
 
 def _could_name(line: str, cells: list[str], layout: Layout) -> bool:
-    """Whether a comment has a name for each column."""
+    """Whether a comment has a name for each column, and is not a setting such as "Version: 6.0"."""
+    if cells and cells[0].endswith(":"):
+        return False
     counts = [len(cells), len(join_brackets(cells, layout.separator))]
     if layout.separator == SPACES:
-        counts.append(len(_WIDE_GAP.split(line.strip())))
+        counts.append(len(_groups(line, layout.width)))
+    elif line.startswith(layout.separator):
+        # The mark stood alone in its cell: it is the name of a column of row numbers.
+        return len(cells) >= layout.width
     return layout.width in counts
+
+
+def _groups(line: str, width: int) -> list[str]:
+    """The parts of a line between wide gaps. A comma and a space are a gap too, if there are too few without."""
+    groups = _WIDE_GAP.split(line.strip())
+    return groups if len(groups) == width else _WIDE_GAP_OR_COMMA.split(line.strip())
+
+
+def _without_title(layout: Layout) -> Layout:
+    """A logger may list its model and its serial number above the names, in more cells than there are columns."""
+    (_, first), *others = layout.headers.items()
+    if others and len(first) > layout.width == len(others[0][1]) and any(map(is_value, first)):
+        return dataclasses.replace(layout, headers=dict(others))
+    return layout
 
 
 def _match_names(layout: Layout, sample: Sequence[str], data: str) -> Layout:
@@ -166,7 +190,7 @@ def _match_names(layout: Layout, sample: Sequence[str], data: str) -> Layout:
 
 def _between_spaces(line: str, cells: list[str], data: str, width: int) -> list[str] | None:
     """The names of a line in which a space may part two names or two words of one; None if that stays open."""
-    groups = _WIDE_GAP.split(line.strip())
+    groups = _groups(line, width)
     if '"' not in line and (len(groups) == width or len(groups) == len(cells)):
         return [" ".join(group.split()) for group in groups]
     names = join_brackets(cells, SPACES)
@@ -174,7 +198,7 @@ def _between_spaces(line: str, cells: list[str], data: str, width: int) -> list[
         return None
     # The counts can agree by chance, as when a name has two words and a time stamp has two parts.
     words = [len(join_brackets(cells_of(group, SPACES), SPACES)) for group in groups]
-    values = [len(group.split()) for group in _WIDE_GAP.split(data.strip())]
+    values = [len(group.split()) for group in _WIDE_GAP_OR_COMMA.split(data.strip())]
     if len(names) == width and len(words) == len(values) and words != values:
         return None
     return names

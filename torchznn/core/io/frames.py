@@ -101,6 +101,16 @@ def read_workbook(file: Path, dialect: Dialect) -> Table:
     return table
 
 
+def same_sheet(file: Path, first: int | str | None, second: int | str | None) -> bool:
+    """Whether two values of `sheet` pick the same table of a file."""
+    if first == second:
+        return True
+    from python_calamine import CalamineWorkbook
+
+    with reading(file, "a workbook"), CalamineWorkbook.from_path(file) as book:
+        return _sheet_name(file, book.sheet_names, first) == _sheet_name(file, book.sheet_names, second)
+
+
 def _sheet_name(file: Path, names: list[str], sheet: int | str | None) -> str:
     if sheet is None:
         return names[0]

@@ -1,12 +1,14 @@
 """Named values from a file: a problem's matrices, a network's weights, a set of settings."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from torchznn.core.errors import InputError
-from torchznn.core.io.files import PathLike, read_arrays, read_yaml
+from torchznn.core.io.files import MAX_YAML_BYTES, PathLike, read_arrays, read_yaml
+from torchznn.core.io.text import read_text
 
 WORKSPACE_SUFFIXES = (".npz", ".mat")
 NO_VALUE = ("", "~", "null", "none")
@@ -26,6 +28,22 @@ def read_named(path: PathLike) -> dict[str, Any]:
         return read_yaml(path)
     arrays = read_arrays(path)
     return {key: x.item() if x.dtype.kind == "U" and x.size == 1 else x for key, x in arrays.items()}
+
+
+def refuse_other_notations(file: Path) -> None:
+    """MATLAB's [1 -2] and the decimal commas of [1,5, 2] are valid YAML for another matrix."""
+    for number, line in enumerate(read_text(file, limit=MAX_YAML_BYTES).splitlines(), 1):
+        for row in re.findall(r"\[([^][\"']*)\]", line.partition("#")[0]):
+            if "," not in row and re.search(r"[\w).] +[+-][\w(.]", row):
+                raise InputError(
+                    f"{file}, line {number}: [{row}] could be one entry or several. Put commas between entries, and "
+                    "spaces on both sides of a plus or a minus."
+                )
+            if re.search(r"\d,\d", row) and re.search(r"[,;] ", row):
+                raise InputError(
+                    f"{file}, line {number}: [{row}] may hold decimal commas. Write decimals with a point, and put a "
+                    "space after each comma."
+                )
 
 
 def has_value(value: Any) -> bool:

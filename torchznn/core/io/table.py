@@ -12,7 +12,7 @@ import numpy as np
 
 from torchznn.core.errors import InputError
 from torchznn.core.io.columns import Table, alike, require_columns
-from torchznn.core.io.csv_cells import is_text
+from torchznn.core.io.csv_cells import is_error, is_text
 from torchznn.core.io.csv_parse import parse
 from torchznn.core.io.dialect import Dialect
 from torchznn.core.io.files import PathLike, existing_file, read_arrays, reading
@@ -147,38 +147,62 @@ def finite_numbers(array: np.ndarray, what: str) -> np.ndarray:
 def read_matrix(path: PathLike, name: str | None = None) -> np.ndarray:
     """The finite real numbers of a file: (rows, columns) from text, and as stored from the other formats.
 
-    Titles, a header and a first column of labels are left out. `name` picks an array of a .mat or .npz file.
+    Titles, a header, row labels and remarks are left out. `name` picks a .mat or .npz file's array, or a sheet.
 
     >>> _ = open("weights.txt", "w").write("0 -1\\n-1 0\\n")
     >>> read_matrix("weights.txt").tolist()
     [[0.0, -1.0], [-1.0, 0.0]]
     """
     file = existing_file(path)
-    if file.suffix.lower() in ARRAY_SUFFIXES:
-        arrays = {key: value for key, value in _variables(file).items() if value.dtype.kind in "biufc"}
-        if file.suffix.lower() == ".npy":
-            name = None
-        matching = [key for key in arrays if key == name] or [key for key in arrays if not name or alike(key, name)]
-        chosen = [key for key in matching if arrays[key].size > 1] or matching
-        if len(chosen) != 1:
-            wanted = f"one array named {name!r}" if name else "one array of numbers"
-            raise InputError(f"{file} must hold {wanted}; it holds {', '.join(arrays) or 'none'}.")
-        return finite_numbers(arrays[chosen[0]], f"{chosen[0]} in {file}")
-    table = _read_rows(file, Dialect())
+    suffix = file.suffix.lower()
+    if suffix in ARRAY_SUFFIXES:
+        return _only_array(file, None if suffix == ".npy" else name)
+    table = _read_rows(file, Dialect(sheet=name if suffix in WORKBOOK_SUFFIXES else None))
     # A square matrix, or a pattern of 0 and 1, may start with 0, 1. Any other table is taken to have pandas' header.
     width, height = len(table.cells), len(table.cells[0])
     if table.numbered and width != height and (width > 2 or height == width + 1):
         table = _without_numbered_row(table)
     for note in table.notes:
         warnings.warn(f"{file}: {note}", stacklevel=2)
-    columns = list(range(width))
-    # pandas and R write row labels under an empty name.
-    unnamed = table.names[0] == "0" and table.names[1:2] not in ([], ["1"])
-    if unnamed or (len(columns) > 1 and all(isinstance(cell, str) and is_text(cell) for cell in table.cells[0])):
-        del columns[0]
-    matrix = table.numbers(columns)
-    matrix = matrix[:, np.isfinite(matrix).any(0).argmax() :]
+    matrix = table.numbers(_matrix_columns(table))
+    first_filled = np.isfinite(matrix).any(0).argmax()
+    matrix = matrix[:, first_filled:]
     if not np.isfinite(matrix).all():
         row = int(np.isfinite(matrix).all(1).argmin())
         raise InputError(f"{file}, {table.place(row)}: each row must hold {matrix.shape[1]} finite numbers.")
     return matrix
+
+
+def _only_array(file: Path, name: str | None) -> np.ndarray:
+    """The array of that name, or without a name the only one that is more than a number."""
+    arrays = {key: value for key, value in _variables(file).items() if value.dtype.kind in "biufc"}
+    matching = [key for key in arrays if key == name] or [key for key in arrays if not name or alike(key, name)]
+    chosen = [key for key in matching if arrays[key].size > 1] or matching
+    if len(chosen) != 1:
+        wanted = f"one array named {name!r}" if name else "one array of numbers"
+        raise InputError(f"{file} must hold {wanted}; it holds {', '.join(arrays) or 'none'}.")
+    return finite_numbers(arrays[chosen[0]], f"{chosen[0]} in {file}")
+
+
+def _holds_words(cells: np.ndarray) -> bool:
+    """Whether a column holds labels or remarks, and nothing that could be an entry of a matrix."""
+    words = [cell for cell in cells if isinstance(cell, str)] if cells.dtype.kind == "O" else []
+    entries = (not is_text(word) or is_error(word) or word.lower() in ("true", "false") for word in words)
+    return bool(words) and not any(entries)
+
+
+def _matrix_columns(table: Table) -> list[int]:
+    """The columns without the rows' labels and remarks. If rows and columns have the same names, in the rows' order."""
+    columns = list(range(len(table.cells)))
+    # pandas and R write row labels under an empty name.
+    unnamed = table.names[0] == "0" and table.names[1:2] not in ([], ["1"])
+    if len(columns) > 1 and (unnamed or _holds_words(table.cells[0])):
+        del columns[0]
+        by_name = {table.names[index]: index for index in columns}
+        row_names = [str(cell).strip() for cell in table.cells[0]]
+        if len(by_name) == len(columns) and sorted(row_names) == sorted(by_name):
+            return [by_name[name] for name in row_names]
+    # Remarks have a name above them. Without one, a word is more likely a slip.
+    while len(columns) > 1 and not table.names[columns[-1]].isdecimal() and _holds_words(table.cells[columns[-1]]):
+        del columns[-1]
+    return columns

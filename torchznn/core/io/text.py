@@ -13,6 +13,7 @@ from torchznn.core.errors import InputError
 from torchznn.core.io.files import existing_file, reading
 
 MAX_TEXT_BYTES = 2**30
+CHUNK_BYTES = 2**20
 #: What stands for a byte that is no character.
 UNREADABLE = "\ufffd"
 
@@ -33,15 +34,17 @@ def read_text(file: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYT
     """The text of a file that has, and unpacks to, at most `limit` bytes."""
     existing_file(file, limit)
     opener = _OPENERS.get(file.suffix.lower(), open)
+    data = bytearray()
     with reading(file, "text" if opener is open else f"a {file.suffix} file"), opener(file, "rb") as stream:
-        data = stream.read(limit + 1)
-    if len(data) > limit:
-        raise InputError(f"{file} unpacks to more than the limit of {limit / 2**20:,.0f} MiB.")
+        while chunk := stream.read(CHUNK_BYTES):
+            data += chunk
+            if len(data) > limit:
+                raise InputError(f"{file} unpacks to more than the limit of {limit / 2**20:,.0f} MiB.")
     with reading(file, f"{encoding} text"):
         return decode(data, encoding)
 
 
-def decode(data: bytes, encoding: str | None = None, errors: str = "strict") -> str:
+def decode(data: bytes | bytearray, encoding: str | None = None, errors: str = "strict") -> str:
     """Text with plain line ends. Without an `encoding` it is Unicode, and other bytes become UNREADABLE."""
     if encoding is None:
         encoding, errors = json.detect_encoding(data), "replace"

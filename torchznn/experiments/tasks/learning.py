@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError, SolverError
+from torchznn.core.io.frames import same_sheet
 from torchznn.core.tensors import as_tensor, count, positive
 from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
@@ -41,6 +42,11 @@ class DataSettings:
     time: Any
     dt: Any  # a number, or the name under which the file holds it
     rows: Any
+    sep: str | None
+    decimal: str | None
+    header: Any
+    encoding: str | None
+    sheet: Any
     start: int | None
     validation: dict[str, Any] | None
     test: dict[str, Any] | None
@@ -161,7 +167,8 @@ def _paths(data: Mapping[str, Any]) -> list[str]:
 
 def _read(data: Mapping[str, Any], run: Run) -> list[Recording]:
     columns = {key: data.get(key) for key in ("inputs", "outputs", "time", "dt", "rows")}
-    return [Recording.read(path, **columns).to(run.device) for path in _paths(data)]
+    dialect = {key: data[key] for key in ("sep", "decimal", "header", "encoding", "sheet") if key in data}
+    return [Recording.read(path, **columns, **dialect).to(run.device) for path in _paths(data)]
 
 
 def _span(rows: Any) -> range:
@@ -176,7 +183,8 @@ def _held_out(data: Mapping[str, Any], name: str, training: list[Recording], run
     recordings = _read(own, run)
     used, held = _span(data["rows"]), _span(own["rows"])
     for path, other in itertools.product(_paths(data), _paths(own)):
-        same = Path(path).expanduser().samefile(Path(other).expanduser())
+        file = Path(path).expanduser()
+        same = file.samefile(Path(other).expanduser()) and same_sheet(file, data.get("sheet"), own.get("sheet"))
         overlap = max(used.start, held.start) < min(used.stop, held.stop)
         if same and overlap and training[0].output_names == recordings[0].output_names:
             raise InputError(

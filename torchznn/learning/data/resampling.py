@@ -1,10 +1,12 @@
 """From a logger's time stamps to evenly spaced rows, with every gap kept as a gap."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
 from torchznn.core.errors import InputError
+from torchznn.core.io.timestamps import DAY
 from torchznn.learning.data.lowpass import lowpass
 
 # A step is a gap when it is nearer to two usual steps than to one.
@@ -15,6 +17,18 @@ EVEN = 1e-3
 COARSER = 1.05
 # An input that moves inside more than this share of the new steps is filtered like an output.
 BUSY = 0.5
+# Steps of this many median ones or more do not count towards the usual step.
+OUTLIER = 2.5
+# The step may move by this share to become a round number.
+ROUNDING = 0.01
+# As shares of the step: the rounding error of a mean, and how near to it a given dt is the same step.
+FLOAT_SLACK = 1e-14
+SAME_STEP = 1e-6
+# Rounding moves stamps by one last place from peak to peak; the rest is for the fit of the grid.
+LAST_PLACE = 1.1
+# A spreadsheet's numbers for the days of the years 2000 to 2099, and the longest step that is pointed out in them.
+SERIAL_DAYS = (36_526, 73_051)
+MAX_SERIAL_SECONDS = 86
 
 
 def runs(good: np.ndarray, breaks: np.ndarray | None = None) -> list[slice]:
@@ -78,6 +92,95 @@ def _resample(
     return t[0] + edges[:-1], result
 
 
+def _increasing_steps(t: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """The steps between the rows that have a time, which must all be positive."""
+    stamped = np.flatnonzero(np.isfinite(t))
+    if len(stamped) < 2:
+        raise InputError(f"the time column has {len(stamped)} value(s), and a step needs two.")
+    steps = np.diff(t[stamped])
+    if (steps > 0).all():
+        return steps
+    i = int((steps < 0).argmax() if (steps < 0).any() else (steps == 0).argmax())
+    where = f"at {place(stamped[i + 1])}, from {t[stamped[i]]:.12g} to {t[stamped[i + 1]]:.12g}"
+    if steps[i] < 0:
+        raise InputError(f"time runs backwards {where}. Sort the rows, or read each run with its own rows=.")
+    raise InputError(
+        f"time stands still {where}. Remove repeated rows; if the stamps are too coarse, give dt= and no time=."
+    )
+
+
+@dataclasses.dataclass
+class _Clock:
+    """What the stamps show of the logger's clock."""
+
+    breaks: np.ndarray  # for each row but the last, whether a gap follows it
+    shortest: float  # step, leaving out the gaps
+    longest: float
+    step: float  # the mean step
+    uncertainty: float  # of the mean step
+    is_even: bool
+
+    @property
+    def round_step(self) -> float:
+        """A round step lets separate logs of one logger go into one fit."""
+        tolerance = ROUNDING * self.step
+        if self.is_even:
+            tolerance = min(self.uncertainty, tolerance) + FLOAT_SLACK * self.step
+        return _roundest(self.step, tolerance)
+
+
+def _drift(t: np.ndarray, stretches: list[slice]) -> float:
+    """How far the stamps stray, from peak to peak, from the even grid that fits them best."""
+    elapsed = np.concatenate([t[part] - t[part].mean() for part in stretches])
+    counts = np.concatenate([np.arange(part.start, part.stop) - (part.start + part.stop - 1) / 2 for part in stretches])
+    slope = counts @ elapsed / (counts @ counts)
+    return float(np.ptp(elapsed - counts * slope))
+
+
+def _read_clock(t: np.ndarray, steps: np.ndarray) -> _Clock:
+    median = np.quantile(steps, 0.5, method="lower")
+    usual = steps[steps < OUTLIER * median].mean()
+    breaks = np.diff(t) > GAP * usual
+    stretches = runs(np.isfinite(t), breaks)
+    intervals = sum(part.stop - part.start - 1 for part in stretches)
+    step = sum(t[part.stop - 1] - t[part.start] for part in stretches) / intervals if intervals else usual
+    drift = _drift(t, stretches) if intervals else 0.0
+    stamps = t[np.isfinite(t)]
+    last_bits = 2 * np.spacing(np.abs(stamps).max())
+    # Stamps that were merely rounded stay within their last place of an even grid; resampling would add error.
+    is_even = drift <= max(EVEN * step, last_bits) or drift <= LAST_PLACE * _resolution(stamps, step)
+    uncertainty = (drift + last_bits) * len(stretches) / max(intervals, 1)
+    within = steps[steps <= GAP * usual]
+    return _Clock(breaks, within.min(), within.max(), step, uncertainty, is_even)
+
+
+def _clock_notes(t: np.ndarray, clock: _Clock, place: Callable[[int], str]) -> list[str]:
+    notes = []
+    seconds = clock.step * DAY
+    whole_seconds = 1 <= round(seconds) <= MAX_SERIAL_SECONDS and abs(seconds - round(seconds)) < EVEN
+    if whole_seconds and SERIAL_DAYS[0] < np.nanmin(t) < SERIAL_DAYS[1]:
+        notes.append(f"The times look like a spreadsheet's day numbers, so dt is in days: {seconds:.4g} s.")
+    if clock.breaks.any():
+        first = int(clock.breaks.argmax())
+        notes.append(
+            f"{clock.breaks.sum()} gap(s) in time split the record; the first is before {place(first + 1)}, "
+            f"{t[first + 1] - t[first]:.6g} long where the step is {clock.step:.6g}."
+        )
+    return notes
+
+
+def _require_possible(dt: float, step: float, duration: float) -> None:
+    if dt < step / GAP:
+        raise InputError(
+            f"dt={dt:g} is finer than the time column's step of {step:.6g}. Use its unit, or leave dt out."
+        )
+    if dt > max(duration, COARSER * step):
+        raise InputError(
+            f"dt={dt:g} is longer than the record, whose step is {step:.6g}. dt is the time between samples in the "
+            "time column's unit, and not a rate."
+        )
+
+
 def regular(
     t: np.ndarray, values: np.ndarray, inputs: int, dt: float | None, place: Callable[[int], str]
 ) -> tuple[np.ndarray, np.ndarray, float, list[str]]:
@@ -85,69 +188,28 @@ def regular(
 
     Each gap becomes one row of NaN, so a pause of a week costs no memory. `place` names a row in messages.
     """
-    stamped = np.flatnonzero(np.isfinite(t))
-    if len(stamped) < 2:
-        raise InputError(f"the time column has {len(stamped)} value(s), and a step needs two.")
-    steps = np.diff(t[stamped])
-    if (steps <= 0).any():
-        i = int((steps < 0).argmax() if (steps < 0).any() else (steps == 0).argmax())
-        where = f"at {place(stamped[i + 1])}, from {t[stamped[i]]:.12g} to {t[stamped[i + 1]]:.12g}"
-        if steps[i] < 0:
-            raise InputError(f"time runs backwards {where}. Sort the rows, or read each run with its own rows=.")
-        raise InputError(
-            f"time stands still {where}. Remove repeated rows; if the stamps are too coarse, give dt= and no time=."
-        )
-    median = np.quantile(steps, 0.5, method="lower")
-    usual = steps[steps < 2.5 * median].mean()
-    breaks = np.diff(t) > GAP * usual
-    stretches = runs(np.isfinite(t), breaks)
-    intervals = sum(part.stop - part.start - 1 for part in stretches)
-    step = sum(t[part.stop - 1] - t[part.start] for part in stretches) / intervals if intervals else usual
-    notes = []
-    if (
-        36_526 < t[stamped[0]] < 73_051
-        and step < 1e-3
-        and abs(step * 86_400 - round(step * 86_400)) < 1e-3 < step * 86_400
-    ):
-        notes.append(f"The times look like a spreadsheet's day numbers, so dt is in days: {step * 86_400:.4g} s.")
-    if breaks.any():
-        first = int(breaks.argmax())
-        notes.append(
-            f"{breaks.sum()} gap(s) in time split the record; the first is before {place(first + 1)}, "
-            f"{t[first + 1] - t[first]:.6g} long where the step is {step:.6g}."
-        )
-    elapsed = np.concatenate([t[part] - t[part].mean() for part in stretches])
-    counts = np.concatenate([np.arange(part.start, part.stop) - (part.start + part.stop - 1) / 2 for part in stretches])
-    drift = np.ptp(elapsed - counts * (counts @ elapsed / (counts @ counts))) if intervals else 0.0
-    # Stamps that were merely rounded stay within their last place of an even grid; resampling would add error.
-    even = drift <= max(EVEN * step, 1.1 * _resolution(t[stamped], step))
-    blur = (drift + 2 * np.spacing(np.abs(t[stamped]).max())) * len(stretches) / max(intervals, 1)
-    # A round step lets separate logs of one logger go into one fit.
-    found = _roundest(step, min(blur, 0.01 * step) + 1e-14 * step if even else 0.01 * step)
-    if dt is not None and dt < step / GAP:
-        raise InputError(
-            f"dt={dt:g} is finer than the time column's step of {step:.6g}. Use its unit, or leave dt out."
-        )
-    if dt is not None and dt > max(np.ptp(t[stamped]), COARSER * step):
-        raise InputError(
-            f"dt={dt:g} is longer than the record, whose step is {step:.6g}. dt is the time between samples in the "
-            "time column's unit, and not a rate."
-        )
-    if dt is not None and abs(dt - step) > blur + 1e-6 * step:
-        even = False
-    dt = dt or found
-    coarser = dt > COARSER * step
-    if not even:
-        within = steps[steps <= GAP * usual]
+    steps = _increasing_steps(t, place)
+    clock = _read_clock(t, steps)
+    notes = _clock_notes(t, clock, place)
+    if dt is None:
+        dt, as_it_is = clock.round_step, clock.is_even
+    else:
+        _require_possible(dt, clock.step, steps.sum())
+        as_it_is = clock.is_even and abs(dt - clock.step) <= clock.uncertainty + SAME_STEP * clock.step
+    coarser = dt > COARSER * clock.step
+    if not as_it_is:
         filtered = f", without the frequencies above {0.5 / dt:.6g} that would alias" if coarser else ""
         notes.append(
-            f"Time steps of {within.min():.6g} to {within.max():.6g} were resampled to dt = {dt:.10g}{filtered}."
+            f"Time steps of {clock.shortest:.6g} to {clock.longest:.6g} were resampled to dt = {dt:.10g}{filtered}."
         )
     times, rows = [], []
-    for part in runs(np.isfinite(t) & np.isfinite(values).all(1), breaks):
-        piece = (t[part], values[part]) if even else _resample(t[part], values[part], inputs, dt, coarser)
-        times += [piece[0], piece[0][-1:] + min(dt, step)]
-        rows += [piece[1], np.full((1, values.shape[1]), np.nan)]
+    gap = np.full((1, values.shape[1]), np.nan)
+    for part in runs(np.isfinite(t) & np.isfinite(values).all(1), clock.breaks):
+        piece_times, piece = t[part], values[part]
+        if not as_it_is:
+            piece_times, piece = _resample(piece_times, piece, inputs, dt, coarser)
+        times += [piece_times, piece_times[-1:] + min(dt, clock.step)]
+        rows += [piece, gap]
     if not rows:
         raise InputError("no row has both a time and all its values.")
     return np.concatenate(times[:-1]), np.concatenate(rows[:-1]), dt, notes
