@@ -1,0 +1,100 @@
+"""Where the panels go: short ones in a transient, then as wide as the errors seen so far allow."""
+
+import bisect
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+# A panel that is this many time constants long resolves a decay, and so does each next one that doubles the time.
+_FIRST_TIME_CONSTANTS = 2.5
+_GRADING = 1.9
+# After this many time constants a transient is below any tolerance.
+_FORGOTTEN = 30.0
+# A panel is at most this much wider than the one before it, so that it sees the rest of what that one began to see.
+_GROWTH = 5.0
+# Panels are planned for this share of the tolerance, so that few of them miss it.
+_AIM = 0.25
+_LEAST_PARTS, _MOST_PARTS = 0.5, 8.0
+# A panel may be stretched by this share to land on a fixed edge.
+_STRETCH = 0.1
+# The width beyond all that was tried follows from this many of the latest panels.
+_RECENT = 4
+
+
+def parts_for(errors: np.ndarray, order: float) -> np.ndarray:
+    """Into how many parts to cut panels whose `errors`, in tolerances, fall with this power of the width."""
+    parts = np.nan_to_num(errors / _AIM, nan=np.inf) ** (1 / order)
+    return parts.clip(_LEAST_PARTS, _MOST_PARTS)
+
+
+def graded_edges(length: float, rates: tuple[float, float], widest: float) -> list[float]:
+    """Edges from 0 through the transient of a system whose slowest and fastest decay have these `rates`."""
+    slowest, fastest = rates
+    edges = [0.0]
+    width = _FIRST_TIME_CONSTANTS / fastest if fastest > 0 else math.inf
+    while width < widest and edges[-1] < length and edges[-1] * slowest < _FORGOTTEN:
+        edges.append(edges[-1] + width)
+        width = max(width, (_GRADING - 1) * edges[-1])
+    return edges
+
+
+class Mesh:
+    """A plan of the panels from `start` to `stop`, which improves with each attempt.
+
+    Args:
+        start, stop: the ends.
+        widest: the longest panel.
+        rates: the slowest and the fastest decay after the start; 0 where they are unknown.
+        fixed: times that must be edges.
+    """
+
+    def __init__(
+        self,
+        start: float,
+        stop: float,
+        widest: float,
+        rates: tuple[float, float] = (0.0, 0.0),
+        fixed: Sequence[float] | np.ndarray = (),
+    ) -> None:
+        self.start, self.stop, self.widest = start, stop, widest
+        inner = np.unique(fixed)
+        margin = 4 * self.finest(stop)
+        self._fixed = [*inner[(inner > start + margin) & (inner < stop - margin)].tolist(), stop]
+        # The plan: between two neighbouring marks there should be that many parts, and past the last, one width.
+        self._marks = np.unique(start + np.array(graded_edges(stop - start, rates, widest)))
+        self._parts = np.ones(len(self._marks) - 1)
+        self._width_beyond = widest
+
+    def finest(self, time: float) -> float:
+        """The width below which a panel at `time` holds only rounding error."""
+        return 1e-14 * max(abs(time), abs(self.start)) + 1e-100
+
+    def edges(self, start: float, count: int, previous: float = math.inf) -> np.ndarray:
+        """The edges of at most `count` panels from `start`, which follow a panel of the width `previous`."""
+        marks = np.append(self._marks, self._marks[-1] + (count + 1) * self._width_beyond + max(start - self._marks[-1], 0))
+        counted = np.concatenate([[0.0], np.cumsum([*self._parts, (marks[-1] - marks[-2]) / self._width_beyond])])
+        edges = [start]
+        while edges[-1] < self.stop and len(edges) <= count:
+            now = edges[-1]
+            planned = float(np.interp(np.interp(now, marks, counted) + 1, counted, marks)) - now
+            width = max(min(planned, _GROWTH * previous, self.widest), self.finest(now))
+            target = self._fixed[bisect.bisect_right(self._fixed, now)]
+            if target - now <= (1 + _STRETCH) * width:
+                edges.append(target)
+            else:
+                edges.append(now + min(width, (target - now) / 2))
+            previous = edges[-1] - now
+        return np.array(edges)
+
+    def revise(self, edges: np.ndarray, parts: np.ndarray) -> None:
+        """Plan this many `parts` for each of the panels between `edges`, and forget all before them."""
+        later = int(np.searchsorted(self._marks, edges[-1], side="right"))
+        if later == len(self._marks):
+            recent = min(_RECENT, len(parts))
+            self._width_beyond = min(float(edges[-1] - edges[-1 - recent]) / parts[-recent:].sum(), self.widest)
+            self._marks, self._parts = edges, parts
+            return
+        share = (self._marks[later] - edges[-1]) / (self._marks[later] - self._marks[later - 1])
+        self._parts = np.concatenate([parts, [share * self._parts[later - 1]], self._parts[later:]])
+        self._marks = np.concatenate([edges, self._marks[later:]])

@@ -1,0 +1,115 @@
+"""The adaptive driver: solve a window of panels at once, keep the leading ones that pass, and plan the rest anew."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchznn.core.modes import to_numpy
+from torchznn.core.ode.collocation.accuracy import Tolerance
+from torchznn.core.ode.collocation.basis import Basis
+from torchznn.core.ode.collocation.mesh import Mesh, parts_for
+from torchznn.core.ode.collocation.panels import Panels, Piecewise
+
+# A panel that fails where one has just failed holds a kink, at which the error falls only with this power.
+_ORDER_AT_A_KINK = 2.5
+# A panel in which the equations could not be solved is cut into this many.
+_PARTS_IF_UNSOLVED = 3.0
+# After a miss, the next window has this many panels beyond twice those that passed.
+_SPARE_PANELS = 12
+# The patience with misses doubles with this many panels that have passed.
+_PANELS_TO_DOUBLE_PATIENCE = 100
+
+
+class Attempt(NamedTuple):
+    """The `values` (K, s + 1, ...) on some panels, of which the first `solved` satisfy the collocation equations."""
+
+    values: Tensor
+    solved: int
+
+
+#: (panels, the state at their start, the last attempt as a guess) ↦ the solution on the panels.
+PanelSolver = Callable[[Panels, Tensor, Piecewise | None], Attempt]
+
+
+@dataclass
+class Effort:
+    """What a run may spend, and what it has spent.
+
+    Attributes:
+        window: the most panels that are solved together, which bounds the memory.
+        most_panels: the budget of panels, those that failed included.
+        patience: the number of windows with a miss after which a run gives up, unless it is getting on.
+    """
+
+    window: int
+    most_panels: int
+    patience: float = math.inf
+    passed: int = 0
+    failed: int = 0
+    misses: int = 0
+
+    @property
+    def spent(self) -> bool:
+        allowed_misses = self.patience * (1 + self.passed / _PANELS_TO_DOUBLE_PATIENCE)
+        return self.passed + self.failed >= self.most_panels or self.misses > allowed_misses
+
+
+def leading(flags: np.ndarray) -> int:
+    """How many `flags` are true before the first that is not."""
+    return len(flags) if flags.all() else int(flags.argmin())
+
+
+def windows(
+    solve: PanelSolver, start: Tensor, mesh: Mesh, basis: Basis, tolerance: Tolerance, effort: Effort
+) -> Iterator[Piecewise]:
+    """The solution from `start` over the `mesh`, a stretch at a time.
+
+    It ends early if the panels shrink to nothing or the `effort` is spent, so compare the last stretch's `stop`
+    with that of the mesh.
+    """
+    now, state, guess = mesh.start, start, None
+    count, previous_width, suspect_until = effort.window, math.inf, -math.inf
+    while now < mesh.stop and not effort.spent:
+        panels = Panels(mesh.edges(now, count, previous_width), basis)
+        values, solved = solve(panels, state, guess)
+        errors = to_numpy(tolerance.truncation(basis, values.detach()).amax(1))
+        solved = min(solved, leading(np.isfinite(errors)))
+        passed = leading(errors[:solved] <= 1)
+
+        parts = parts_for(errors, basis.degree)
+        parts[solved:] = 1.0
+        if passed < solved and panels.edges[passed] < suspect_until:
+            parts[passed] = parts_for(errors[passed], _ORDER_AT_A_KINK)
+        elif passed == solved < len(panels) and (passed == 0 or not np.isfinite(errors[passed])):
+            parts[passed] = _PARTS_IF_UNSOLVED
+        mesh.revise(panels.edges, parts)
+        effort.passed += passed
+        effort.failed += len(panels) - passed
+
+        if passed == len(panels):
+            count = min(2 * count, effort.window)
+        else:
+            effort.misses += 1
+            if solved < len(panels):
+                count = min(solved + 2, effort.window)
+            elif panels.edges[passed] < suspect_until:
+                count = min(2 * passed + _SPARE_PANELS, effort.window)
+            suspect_until = panels.edges[passed + 1]
+        guess = Piecewise(panels.first(solved), values.detach()[:solved]) if solved else None
+
+        if passed:
+            if values.requires_grad and solved < len(panels):
+                # What went wrong in the later panels would reach the gradient as 0·∞.
+                values, solved = solve(panels.first(passed), state, guess)
+                if solved < passed:
+                    return
+            stretch = Piecewise(panels.first(passed), values[:passed])
+            now, state = stretch.stop, stretch.last
+            previous_width = now - panels.edges[passed - 1]
+            yield stretch
+        elif panels.edges[1] - now <= 2 * mesh.finest(now):
+            return
