@@ -9,7 +9,6 @@ from torch import Tensor
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.laws.law import Law, Moment
 from torchznn.zeroing.problems.base import Problem, matrix_shape
-from torchznn.zeroing.problems.descent import Descent
 
 
 class Assembly:
@@ -33,15 +32,19 @@ class Assembly:
 
     @property
     def has_modes(self) -> bool:
-        def defines(function: ErrorFunction) -> bool:
-            if isinstance(function, Descent):
-                return type(self.problem).modes is not Problem.modes
-            return type(function).modes is not ErrorFunction.modes
+        return all(function.has_modes for function in self.error_functions)
 
-        return all(map(defines, self.error_functions))
+    def moment(self, t: Tensor, dtype: torch.dtype, batch_dims: int) -> Moment:
+        """The law's gain and noise at the times (T,), for states of `batch_dims`."""
+        return self.law.over(t, dtype.to_real(), self.error_functions[-1].error_shape).aligned(batch_dims)
 
-    def moments(self, t: Tensor, dtype: torch.dtype) -> list[Moment]:
-        return self.law.moments(t, dtype.to_real(), self.error_functions[-1].error_shape)
+    def explain_rank_change(self, name: str) -> str:
+        """What it means that the watched matrix `name` changes rank."""
+        own = (function.explain_rank_change(name) for function in self.error_functions)
+        return next(filter(None, own), None) or (
+            f"{name} changes rank there, so the solution has a pole or a jump. "
+            "DampedLeastSquares and GNN pass through singular points."
+        )
 
     def pack(self, states: States) -> Tensor:
         """All states as one matrix for each member of the batch."""

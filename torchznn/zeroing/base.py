@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ from torchznn.zeroing.routes.vector_field import NetworkFlow
 _OVERSHOOT = 0.5
 
 
-class Network(System):
+class Network(System, ABC):
     """A problem, error functions for it, and a law. Subclasses write `design`.
 
     The state is the unknown alone if there is nothing else, and otherwise a tuple that begins with it, in the order
@@ -38,7 +39,7 @@ class Network(System):
         gain, activation, integral_gain, double_integral_gain, noise: the law; see `tz.Law`.
     """
 
-    accepts: type[Problem] = Problem
+    accepts: type = Problem
 
     def __init__(
         self,
@@ -62,8 +63,9 @@ class Network(System):
         self.shapes = self.assembly.shapes
         self.batch_shape()
 
+    @abstractmethod
     def design(self, problem: Any) -> list[ErrorFunction]:
-        raise TypeError(f"{type(self).__name__} must define design.")
+        """The error functions, in the order in which they depend on each other; the unknown's own comes last."""
 
     @property
     def error_shape(self) -> tuple[int, ...]:
@@ -161,9 +163,9 @@ class Network(System):
     def _routes(self, settings: Settings) -> list[Any]:
         if settings.method != "auto" or settings.step_size is not None:
             return [Integration]
-        if all(function.recover is not None for function in self.assembly.error_functions):
+        if all(function.recovers for function in self.assembly.error_functions):
             return [ErrorCoordinates, Integration]
-        if self.assembly.error_functions[-1].jacobian is not None:
+        if self.assembly.error_functions[-1].has_jacobian:
             return [Guided, Integration]
         fixed = self.problem.constant and self.law.proportional and self.law.steady and self.assembly.has_modes
         # Eigenvectors have no gradient where eigenvalues repeat.

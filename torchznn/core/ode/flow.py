@@ -56,6 +56,20 @@ class Step:
     coefficients: Sequence[Tensor]
 
 
+def by_time(frame: Any, count: int) -> list[Any]:
+    """The frames of `count` times from the frame of them all: a tensor (T or 1, ...), None, or a tuple of frames."""
+    if frame is None:
+        return [None] * count
+    if isinstance(frame, Tensor):
+        return list(frame.unbind()) * (count // len(frame))
+    build = getattr(frame, "_make", tuple)
+    return (
+        [build(parts) for parts in zip(*(by_time(part, count) for part in frame), strict=True)]
+        if frame
+        else [frame] * count
+    )
+
+
 class Flow:
     """y' = rate(frame(t), y), for a state whose first `batch_dims` dimensions are independent members.
 

@@ -1,5 +1,6 @@
 """The interface of one state with its error function. A network is a few of these and a law."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import sandwich
+from torchznn.core.ode.collocation.affine import LinearMap, Term
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive, Moment
 
@@ -54,15 +56,25 @@ class Gram(NamedTuple):
         return x
 
 
+class Sides(NamedTuple):
+    """The factors on the left and on the right of a state, where None stands for the identity."""
+
+    left: Any
+    right: Any
+
+    def around(self, middle: Tensor) -> Tensor:
+        return sandwich(self.left, middle, self.right)
+
+
 def adjoint(matrix: Tensor | None) -> Any:
     return None if matrix is None else matrix.mH
 
 
-class ErrorFunction:
+class ErrorFunction(ABC):
     """A state and the error that steers it. Both are held as matrices, vectors as columns.
 
     An error function may depend on the states of earlier ones. Methods that take `Coefficients` work on many
-    times at once.
+    times at once. A *frame* is a named tuple of all in `rate` that depends on time alone, for one time or for many.
     """
 
     name, error_name = "Y", "E"
@@ -72,12 +84,36 @@ class ErrorFunction:
     is_residual = False
     #: Whether `recover` inverts matrices that depend on other states.
     nested = False
+    #: Whether several states may have the same error.
+    branches = False
     #: A lower bound, over γ, on the rate at which the linear law forgets the start; 0 if none is known.
     slowest_rate = 0.0
+
+    # The capabilities. Each says that the method of its comment is written, and opens a faster route.
+    #: `recover`.
+    recovers = False
+    #: `jacobian`.
+    has_jacobian = False
+    #: `linear_part`.
+    affine = False
+    #: `modes`.
+    has_modes = False
 
     def __init__(self, shape: tuple[int, ...], error_shape: tuple[int, ...] | None = None) -> None:
         self.shape = shape
         self.error_shape = shape if error_shape is None else error_shape
+
+    @abstractmethod
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        """E, (T, *batch, r, c)."""
+
+    @abstractmethod
+    def prepare(self, c: Coefficients) -> tuple[Any, ...]:
+        """The frame of all times. Its fields are tensors (T, ...), None, or tuples of those."""
+
+    @abstractmethod
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        """The state's derivative, given the derivatives of earlier states."""
 
     def felt(self, moment: Moment) -> Moment:
         """The moment as this error feels it: noise disturbs the main error alone."""
@@ -87,38 +123,48 @@ class ErrorFunction:
         """The default start, unless the problem gives it."""
         return None
 
-    def check(self, c: Coefficients, states: States) -> None:
+    def check(self, c: Coefficients, states: States) -> None:  # noqa: B027
         """Refuse a start at which this error function cannot work."""
 
-    def watch(self, c: Coefficients) -> None:
+    def watch(self, c: Coefficients) -> None:  # noqa: B027
         """Factorise the matrices whose rank must not change."""
 
-    def error(self, c: Coefficients, states: States) -> Tensor:
-        raise TypeError(f"{type(self).__name__} must define error.")
-
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        """Everything in `rate` that depends on time alone, each (T, ...)."""
-        raise TypeError(f"{type(self).__name__} must define prepare.")
-
-    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
-        """The state's derivative, given one time of `prepare` and the derivatives of earlier states."""
-        raise TypeError(f"{type(self).__name__} must define rate.")
+    def explain_rank_change(self, name: str) -> str | None:
+        """What it means that the watched matrix `name` changes rank, if it is this error function's own."""
+        return None
 
     def invertible(self, c: Coefficients, states: States) -> bool:
         """Whether the error fixes the state, so that each entry of it follows the law on its own."""
         return False
 
-    #: (c, earlier states, E) ↦ the state whose error is E, where the error is affine. None stands for E = 0.
-    recover: Callable[[Coefficients, States, Tensor | None], Tensor] | None = None
+    def stiffness(self, c: Coefficients, states: States) -> float:
+        """About the fastest rate, over γ, at which the linear law moves the state at the one time of `c`."""
+        return 1.0
 
-    #: (c, y) ↦ E and its Jacobian over real numbers, where the error is not affine.
-    jacobian: Callable[[Coefficients, Tensor], tuple[Tensor, Tensor]] | None = None
-    #: Whether several states may have the same error.
-    branches = False
+    def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
+        """The state that has this `error`, given the earlier states. None stands for E = 0."""
+        raise NotImplementedError
 
-    def modes(self, frame: Any) -> Modes | Gram | None:
-        """The stiff part of the rate's Jacobian under the linear law, divided by −γ, if it has this form."""
+    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
+        """E, and its Jacobian over real numbers."""
+        raise NotImplementedError
+
+    def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
+        """How `rate` depends on its own state under the law E' = −gain·E + noise."""
+        raise NotImplementedError
+
+    def modes(self, frame: Any) -> Modes | Gram:
+        """The stiff part of the rate's Jacobian under the linear law, divided by −γ."""
+        raise NotImplementedError
+
+    def projectors(self, c: Coefficients) -> Sides | None:
+        """P and Q, if that stiff part is Y ↦ P Y Q with projectors."""
         return None
+
+
+def one_sided(matrix: Tensor, right: bool) -> Term:
+    """The term that multiplies by `matrix` from the left, or from the `right`."""
+    return Term(None, matrix) if right else Term(matrix, None)
 
 
 def require_full_rank(c: Coefficients, name: str, user: str, advice: str) -> None:

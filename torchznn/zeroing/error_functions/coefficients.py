@@ -20,6 +20,7 @@ class Coefficients:
         eps: the relative error of each matrix that is less exact than its dtype.
         raw: the signals' own values.
         factors: every factorisation made so far. Their volumes tell whether a matrix turns singular.
+        products: whatever else an error function has formed from the matrices, and will need again.
     """
 
     t: Tensor
@@ -29,8 +30,7 @@ class Coefficients:
     eps: dict[str, float] = field(default_factory=dict)
     raw: dict[str, Tensor] = field(default_factory=dict)
     factors: dict[str, Any] = field(default_factory=dict)
-    #: AᵀA, AᵀBCᵀ and CCᵀ, if they have been formed.
-    normal_equations: tuple[Tensor, Tensor, Tensor | None] | None = None
+    products: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name)

@@ -1,13 +1,21 @@
 """The errors for A Y C = B that use the states X ≈ A† and Z ≈ C† in place of inverses."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from torchznn.core.linalg import Factor, sandwich
-from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, States
+from torchznn.core.ode.collocation.affine import LinearMap
+from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, Sides, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
-from torchznn.zeroing.error_functions.weighted import Weighted, Weighting, mismatch, mismatch_and_drift, with_rates
+from torchznn.zeroing.error_functions.weighted import (
+    Matrices,
+    Weighted,
+    Weighting,
+    decay_within,
+    mismatch,
+    mismatch_and_drift,
+)
 from torchznn.zeroing.laws.law import Drive
 
 
@@ -17,14 +25,21 @@ def _product_rate(middle: Tensor, middle_rate: Tensor, states: States, rates: St
     return rate + states["X"] @ middle @ rates["Z"] if "Z" in states else rate
 
 
+class DirectFrame(NamedTuple):
+    B: Tensor
+    dB: Tensor
+
+
 class Direct(ErrorFunction):
     """E = Y − X B Z."""
+
+    recovers = affine = has_modes = True
 
     def error(self, c: Coefficients, states: States) -> Tensor:
         return states["Y"] - self.recover(c, states, None)
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        return c["B"], c.rates["B"]
+    def prepare(self, c: Coefficients) -> DirectFrame:
+        return DirectFrame(c["B"], c.rates["B"])
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         B, dB = frame
@@ -37,8 +52,20 @@ class Direct(ErrorFunction):
         product = sandwich(states["X"], c["B"], states.get("Z"))
         return product if error is None else product + error
 
+    def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
+        return LinearMap([], -gain)
+
     def modes(self, frame: Any) -> Modes:
-        return Modes(None, frame[0].real.new_ones(1, 1), None)
+        return Modes(None, frame.B.real.new_ones(1, 1), None)
+
+    def projectors(self, c: Coefficients) -> Sides:
+        return Sides(None, None)
+
+
+class PreconditionedFrame(NamedTuple):
+    matrices: Matrices
+    pinv: Sides
+    rank: Sides
 
 
 class Preconditioned(Weighted):
@@ -52,18 +79,38 @@ class Preconditioned(Weighted):
     def error(self, c: Coefficients, states: States) -> Tensor:
         return sandwich(states["X"], mismatch(c["A"], states["Y"], c["C"], c["B"]), states.get("Z"))
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        return *with_rates(c), c.pinv("A"), c.pinv("C"), *(c.factor(x).rank if x in c.values else None for x in "AC")
+    def prepare(self, c: Coefficients) -> PreconditionedFrame:
+        ranks = Sides(*(c.factor(name).rank if name in c.values else None for name in "AC"))
+        return PreconditionedFrame(Matrices.of(c), Sides(c.pinv("A"), c.pinv("C")), ranks)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
-        A, C, X, Z = frame[0], frame[2], states["X"], states.get("Z")
-        residual, drift = mismatch_and_drift(frame, states["Y"])
+        X, Z = states["X"], states.get("Z")
+        residual, drift = mismatch_and_drift(frame.matrices, states["Y"])
         push = drive(sandwich(X, residual, Z)) - _product_rate(residual, drift, states, rates)
-        return sandwich(Factor(X @ A, frame[8]).pinv, push, None if Z is None else Factor(C @ Z, frame[9]).pinv)
+        left = Factor(X @ frame.matrices.A, frame.rank.left).pinv
+        right = None if Z is None else Factor(frame.matrices.C @ Z, frame.rank.right).pinv
+        return sandwich(left, push, right)
+
+    def _inverses(self, c: Coefficients, states: States) -> Sides:
+        """(XA)† and (CZ)†, whose factors are then watched."""
+        left = c.factor("XA", states["X"] @ c["A"], c.factor("A").rank).pinv
+        right = c.factor("CZ", c["C"] @ states["Z"], c.factor("C").rank).pinv if "Z" in states else None
+        return Sides(left, right)
+
+    def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
+        matrices, inverses = frame.matrices, self._inverses(c, states)
+        left = inverses.left @ (rates["X"] @ matrices.A + states["X"] @ matrices.dA)
+        right = (matrices.C @ rates["Z"] + matrices.dC @ states["Z"]) @ inverses.right if "Z" in states else None
+        return decay_within(self.projectors(c), left, right, gain)
 
     def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
-        X, Z = states["X"], states.get("Z")
-        target = sandwich(X, c["B"], Z)
-        left = c.factor("XA", X @ c["A"], c.factor("A").rank).pinv
-        right = None if Z is None else c.factor("CZ", c["C"] @ Z, c.factor("C").rank).pinv
-        return sandwich(left, target if error is None else target + error, right)
+        target = sandwich(states["X"], c["B"], states.get("Z"))
+        return self._inverses(c, states).around(target if error is None else target + error)
+
+    def explain_rank_change(self, name: str) -> str | None:
+        if name not in ("XA", "CZ"):
+            return None
+        return (
+            f"NZNNV2 has a pole there, where {name} turns singular. Use NZNNV1 or DZNN, or start X and Z nearer to "
+            "the pseudoinverses."
+        )

@@ -3,15 +3,16 @@
 Each is written for the left error AᵀAX − Aᵀ. The right one, XAAᵀ − Aᵀ, is its mirror image.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
-from torchznn.core.linalg import identity
+from torchznn.core.linalg import frobenius, identity
+from torchznn.core.ode.collocation.affine import LinearMap
 from torchznn.core.tensors import choice, count, positive
-from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, States, require_full_rank
+from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, Sides, States, one_sided, require_full_rank
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive
 
@@ -29,6 +30,8 @@ def gram_modes(A: Tensor, right: bool) -> Modes:
 
 class Inverting(ErrorFunction):
     """A state for the pseudoinverse of the coefficient `of` (m, n), with the error sign·(AᵀAX − Aᵀ)."""
+
+    affine = has_modes = True
 
     def __init__(self, shape: tuple[int, ...], right: bool, of: str = "A", name: str = "Y", sign: int = 1) -> None:
         super().__init__(shape)
@@ -48,14 +51,31 @@ class Inverting(ErrorFunction):
         return self.sign * inverse_error(c[self.of], states[self.name], self.right)
 
 
+class InverseFrame(NamedTuple):
+    """For the left error, with N = I − A†A. The last two are None where A has no null space."""
+
+    A: Tensor
+    pinv: Tensor
+    #: A†(A'A†)ᵀ.
+    turned: Tensor
+    #: A†A'.
+    pulled: Tensor
+    #: N.
+    null: Any
+    #: N(A†A')ᵀ.
+    null_turn: Any
+
+
 class ZeroingInverse(Inverting):
     """X' = G†(law − G'X + A'ᵀ) with G = AᵀA, and a term that keeps X out of A's null space as it turns."""
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+    recovers = True
+
+    def prepare(self, c: Coefficients) -> InverseFrame:
         A, dA, pinv = map(self.mirror, (c[self.of], c.rates[self.of], c.pinv(self.of)))
-        turn = (dA @ pinv).mH
+        turn, pulled = (dA @ pinv).mH, pinv @ dA
         null = None if self.invertible(c, {}) else identity(A.shape[-1], A) - pinv @ A
-        return A, pinv, pinv @ turn, pinv @ dA, null, None if null is None else null @ dA.mH @ pinv.mH
+        return InverseFrame(A, pinv, pinv @ turn, pulled, null, None if null is None else null @ pulled.mH)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         A, pinv, turned, pulled, null, null_turn = frame
@@ -77,9 +97,26 @@ class ZeroingInverse(Inverting):
         pinv = self.mirror(c.pinv(self.of))
         return self.mirror(pinv if error is None else pinv + self.sign * pinv @ (pinv.mH @ self.mirror(error)))
 
+    def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
+        turning = -(frame.turned @ frame.A + frame.pulled)
+        if frame.null is not None:
+            turning = turning + frame.null_turn
+        return LinearMap([one_sided(self.mirror(turning), self.right)], -gain)
+
     def modes(self, frame: Any) -> Modes:
         # The null-space term decays at the same rate as the rest.
-        return Modes(None, frame[0].real.new_ones(1, 1), None)
+        return Modes(None, frame.A.real.new_ones(1, 1), None)
+
+    def projectors(self, c: Coefficients) -> Sides:
+        return Sides(None, None)
+
+
+class ImprovedFrame(NamedTuple):
+    A: Tensor
+    #: (G² + λI)ᵏ.
+    boost: Tensor
+    #: G⁻¹.
+    inverse: Tensor
 
 
 class ImprovedInverse(Inverting):
@@ -101,11 +138,11 @@ class ImprovedInverse(Inverting):
     def check(self, c: Coefficients, states: States) -> None:
         require_full_rank(c, "A", "This network", "Use ZNN, which takes any constant rank.")
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
+    def prepare(self, c: Coefficients) -> ImprovedFrame:
         A, pinv = self.mirror(c["A"]), self.mirror(c.pinv("A"))
         gram = A.mH @ A
         boost = torch.linalg.matrix_power(gram @ gram + self.regularization * identity(A.shape[-1], A), self.power)
-        return c["A"], self.mirror(boost), self.mirror(pinv @ pinv.mH)
+        return ImprovedFrame(c["A"], self.mirror(boost), self.mirror(pinv @ pinv.mH))
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         A, boost, inverse = frame
@@ -115,8 +152,14 @@ class ImprovedInverse(Inverting):
             push = push + drive.moment.noise
         return push @ inverse if self.right else inverse @ push
 
+    def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
+        return LinearMap([one_sided(-gain * frame.boost, self.right)])
+
+    def stiffness(self, c: Coefficients, states: States) -> float:
+        return float(self.boost(frobenius(c["A"].mH @ c["A"]).max()))
+
     def modes(self, frame: Any) -> Modes:
-        modes = gram_modes(frame[0], self.right)
+        modes = gram_modes(frame.A, self.right)
         return modes._replace(rates=self.boost(modes.rates))
 
 

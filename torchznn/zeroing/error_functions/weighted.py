@@ -5,13 +5,14 @@ Y' = P†(law − L'(AYC − B)R − L(A'YC + AYC' − B')R − L(AYC − B)R')Q
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchznn.core.linalg import Factor, identity, sandwich
-from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, States, adjoint, require_full_rank
+from torchznn.core.ode.collocation.affine import LinearMap, Term
+from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, Sides, States, adjoint, require_full_rank
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive
 
@@ -20,17 +21,36 @@ def mismatch(A: Tensor, y: Tensor, C: Tensor | None, B: Tensor) -> Tensor:
     return sandwich(A, y, C) - B
 
 
-def mismatch_and_drift(frame: Any, y: Tensor) -> tuple[Tensor, Tensor]:
-    """AYC − B, and its derivative at fixed Y, for a frame that begins with A, B, C and their derivatives."""
-    A, B, C, dA, dB, dC = frame[:6]
+class Matrices(NamedTuple):
+    """A, B and C with their derivatives. C may be left out."""
+
+    A: Tensor
+    B: Tensor
+    C: Any
+    dA: Tensor
+    dB: Tensor
+    dC: Any
+
+    @staticmethod
+    def of(c: Coefficients) -> "Matrices":
+        return Matrices(c["A"], c["B"], c["C"], c.rates["A"], c.rates["B"], c.rates.get("C"))
+
+
+def mismatch_and_drift(matrices: Matrices, y: Tensor) -> tuple[Tensor, Tensor]:
+    """AYC − B, and its derivative at fixed Y."""
+    A, B, C, dA, dB, dC = matrices
     if C is None:
         return A @ y - B, dA @ y - dB
     right = y @ C
     return A @ right - B, dA @ right + A @ (y @ dC) - dB
 
 
-def with_rates(c: Coefficients) -> tuple[Tensor | None, ...]:
-    return *(c[name] for name in "ABC"), *(c.rates.get(name) for name in "ABC")
+def decay_within(projectors: Sides, left: Tensor, right: Tensor | None, gain: Tensor) -> LinearMap:
+    """Y ↦ −gain·P Y Q − left Y Q − P Y right, for the `projectors` P and Q."""
+    P, Q = projectors
+    decay = gain * (identity(left.shape[-1], left) if P is None else P)
+    terms = [Term(-(decay + left), Q)]
+    return LinearMap(terms if right is None else [*terms, Term(P, -right)])
 
 
 def projector_modes(pinv: Tensor | None, matrix: Tensor | None) -> tuple[Tensor | None, Any]:
@@ -93,14 +113,26 @@ class Newton(Weighting):
         return turned - (turned @ A + pinv @ dA) @ weight
 
 
+class WeightedFrame(NamedTuple):
+    """The matrices, their pseudoinverses, and the parts of the `Weighting` for each side."""
+
+    matrices: Matrices
+    pinv: Sides
+    drift: Sides
+    weight: Sides
+    unweight: Sides
+
+
 class Weighted(ErrorFunction):
     """E = L (A Y C − B) R."""
+
+    recovers = affine = has_modes = True
 
     def __init__(self, shape: tuple[int, ...], weighting: Weighting) -> None:
         super().__init__(shape)
         self.weighting = weighting
 
-    def _sides(self, c: Coefficients, part: str) -> tuple[Any, Any]:
+    def _sides(self, c: Coefficients, part: str) -> Sides:
         """A part of the weighting for A, and its mirror image for C."""
         method = getattr(self.weighting, part)
         inverted = part != "weight" or self.weighting.needs_pinv
@@ -108,33 +140,55 @@ class Weighted(ErrorFunction):
         def arguments(name: str) -> list[Any]:
             return [c[name], *([c.rates[name]] if part == "drift" else []), c.pinv(name) if inverted else None]
 
-        return method(*arguments("A")), None if c["C"] is None else adjoint(method(*map(adjoint, arguments("C"))))
+        right = None if c["C"] is None else adjoint(method(*map(adjoint, arguments("C"))))
+        return Sides(method(*arguments("A")), right)
 
     def watch(self, c: Coefficients) -> None:
         for name in "AC" if "C" in c.values else "A":
             c.factor(name)
 
     def error(self, c: Coefficients, states: States) -> Tensor:
-        left, right = self._sides(c, "weight")
-        return sandwich(left, mismatch(c["A"], states["Y"], c["C"], c["B"]), right)
+        return self._sides(c, "weight").around(mismatch(c["A"], states["Y"], c["C"], c["B"]))
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        parts = (side for part in ("drift", "weight", "unweight") for side in self._sides(c, part))
-        return *with_rates(c), c.pinv("A"), c.pinv("C"), *parts
+    def prepare(self, c: Coefficients) -> tuple[Any, ...]:
+        parts = (self._sides(c, part) for part in ("drift", "weight", "unweight"))
+        return WeightedFrame(Matrices.of(c), Sides(c.pinv("A"), c.pinv("C")), *parts)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
-        left_pinv, right_pinv, left_drift, right_drift, left, right, left_back, right_back = frame[6:]
-        residual, drift = mismatch_and_drift(frame, states["Y"])
+        residual, drift = mismatch_and_drift(frame.matrices, states["Y"])
         if drive.law.proportional:
             # The weights cancel, which saves four products and the square of the condition number.
             push = torch.addcmul(drift, drive.gain, residual)
         else:
-            push = drift - sandwich(left_back, drive(sandwich(left, residual, right)), right_back)
-        push = sandwich(None, push, right_pinv)
-        if right_drift is not None:
-            push = push + residual @ right_drift
-        rate = left_pinv @ push
-        return -rate if left_drift is None else -(rate + sandwich(left_drift, residual, right_pinv))
+            push = drift - frame.unweight.around(drive(frame.weight.around(residual)))
+        push = sandwich(None, push, frame.pinv.right)
+        if frame.drift.right is not None:
+            push = push + residual @ frame.drift.right
+        rate = frame.pinv.left @ push
+        if frame.drift.left is not None:
+            rate = rate + sandwich(frame.drift.left, residual, frame.pinv.right)
+        return -rate
+
+    def projectors(self, c: Coefficients) -> Sides:
+        """A†A and CC†."""
+        if "projectors" not in c.products:
+            A, C = c["A"], c["C"]
+            keeps_rows = A.shape[-2] >= A.shape[-1] and c.factor("A").full
+            keeps_columns = C is None or (C.shape[-2] <= C.shape[-1] and c.factor("C").full)
+            c.products["projectors"] = Sides(
+                None if keeps_rows else c.pinv("A") @ A, None if keeps_columns else C @ c.pinv("C")
+            )
+        return c.products["projectors"]
+
+    def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
+        matrices, pinv, drift = frame.matrices, frame.pinv, frame.drift
+        left = pinv.left @ matrices.dA
+        if drift.left is not None:
+            left = left + drift.left @ matrices.A
+        right = None if matrices.C is None else matrices.dC @ pinv.right
+        if drift.right is not None:
+            right = right + matrices.C @ drift.right
+        return decay_within(self.projectors(c), left, right, gain)
 
     def invertible(self, c: Coefficients, states: States) -> bool:
         A, C = c["A"], c["C"]
@@ -145,13 +199,12 @@ class Weighted(ErrorFunction):
     def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
         target = c["B"]
         if error is not None:
-            left, right = self._sides(c, "unweight")
-            target = target + sandwich(left, error, right)
+            target = target + self._sides(c, "unweight").around(error)
         return sandwich(c.pinv("A"), target, c.pinv("C"))
 
     def modes(self, frame: Any) -> Modes:
-        left, rows = projector_modes(frame[6], frame[0])
-        right, columns = projector_modes(frame[2], frame[7])
+        left, rows = projector_modes(frame.pinv.left, frame.matrices.A)
+        right, columns = projector_modes(frame.matrices.C, frame.pinv.right)
         return Modes(left, rows if right is None else rows * columns.mT, right)
 
 
@@ -163,9 +216,9 @@ class Normal(Weighted):
         self.is_residual = is_residual
 
     def error(self, c: Coefficients, states: States) -> Tensor:
-        if c.normal_equations is None:
+        if "normal equations" not in c.products:
             return super().error(c, states)
-        left, target, right = c.normal_equations
+        left, target, right = c.products["normal equations"]
         return mismatch(left, states["Y"], right, target)
 
     def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
@@ -176,7 +229,7 @@ class Normal(Weighted):
         if not formed or math.prod(factor.condition for factor in factors) > 1e5:
             return super().recover(c, states, error)
         target = sandwich(c["A"].mH, c["B"], adjoint(c["C"]))
-        c.normal_equations = factors[0].gram, target, factors[1].gram if factors[1:] else None
+        c.products["normal equations"] = factors[0].gram, target, factors[1].gram if factors[1:] else None
         return sandwich(inverses[0], target if error is None else target + error, (*inverses, None)[1])
 
 
@@ -197,14 +250,14 @@ class PlainIfRegular(Weighted):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape, Transposed())
 
-    def _sides(self, c: Coefficients, part: str) -> tuple[Any, Any]:
+    def _sides(self, c: Coefficients, part: str) -> Sides:
         factors = [c.factor(name) for name in "AC" if name in c.values]
         if all(factor.full for factor in factors):
-            return None, None
+            return Sides(None, None)
         regular = factors[0].rank == c["A"].shape[-1]
         regular = (regular & (factors[-1].rank == factors[-1].matrix.shape[-1]))[..., None, None]
         left, right = (
             None if side is None else torch.where(regular, identity(side.shape[-1], side) * (part != "drift"), side)
             for side in super()._sides(c, part)
         )
-        return left, right
+        return Sides(left, right)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
-from torchznn.core.ode.flow import Settings
+from torchznn.core.ode.flow import Settings, by_time
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, broadcast_batches, cast, keep
@@ -25,6 +25,14 @@ class Moment(NamedTuple):
     t: Tensor
     gain: Tensor | None
     noise: Tensor | None
+
+    def aligned(self, batch_dims: int) -> "Moment":
+        """A moment of many times, shaped to broadcast with errors (T, *batch, r, c)."""
+
+        def pad(part: Tensor | None) -> Tensor | None:
+            return None if part is None else part.view(len(part), *[1] * (batch_dims + 3 - part.ndim), *part.shape[1:])
+
+        return Moment(self.t, pad(self.gain), pad(self.noise))
 
 
 def _takes_norm(gain: Any) -> bool:
@@ -192,19 +200,22 @@ class Law(nn.Module):
         _require_gain(value.where(norm < 1e30, 1), "gain", zero=True, t=t)
         return value[..., None, None]
 
+    def over(self, t: Tensor, dtype: torch.dtype, error_shape: Sequence[int] = (1, 1)) -> Moment:
+        """The moment of all times (T,) together. An error that is not a matrix is held as a column."""
+        gains = None if self.adaptive else self.gains(t, dtype)
+        if self.noise is None:
+            return Moment(t, gains, None)
+        values = cast(self.noise.values(t), dtype)
+        self.noise.require_finite(t, values)
+        if len(error_shape) != 2:
+            shape = torch.broadcast_shapes(self.noise.shape, error_shape)
+            values = values.view(len(t), *[1] * (len(shape) - len(self.noise.shape)), *self.noise.shape)
+            values = values.expand(len(t), *shape).reshape(len(t), *shape[: len(shape) - len(error_shape)], -1, 1)
+        return Moment(t, gains, values)
+
     def moments(self, t: Tensor, dtype: torch.dtype, error_shape: Sequence[int] = (1, 1)) -> list[Moment]:
-        """One moment for each of the times (T,). An error that is not a matrix is held as a column."""
-        gains: Sequence[Any] = [None] * len(t) if self.adaptive else self.gains(t, dtype).unbind()
-        noises: Sequence[Any] = [None] * len(t)
-        if self.noise is not None:
-            values = cast(self.noise.values(t), dtype)
-            self.noise.require_finite(t, values)
-            if len(error_shape) != 2:
-                shape = torch.broadcast_shapes(self.noise.shape, error_shape)
-                values = values.view(len(t), *[1] * (len(shape) - len(self.noise.shape)), *self.noise.shape)
-                values = values.expand(len(t), *shape).reshape(len(t), *shape[: len(shape) - len(error_shape)], -1, 1)
-            noises = values.unbind()
-        return [Moment(*parts) for parts in zip(t.unbind(), gains, noises, strict=True)]
+        """One moment for each of the times (T,)."""
+        return by_time(self.over(t, dtype, error_shape), len(t))
 
     def drive(self, t: Any, dtype: torch.dtype, integrals: Sequence[Tensor] = ()) -> "Drive":
         """The right-hand side at one time, for errors that are matrices (*batch, r, c)."""

@@ -3,6 +3,7 @@
 import cmath
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torchznn.core.derivatives import difference_rate
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius
+from torchznn.core.ode.collocation.affine import Term
 from torchznn.core.signals.base import Signal, jets, values_of
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.signals.sampled import Sampled
@@ -56,7 +58,7 @@ def chunks(length: int, size: int) -> Iterator[slice]:
     return (slice(first, min(first + rows, length)) for first in range(0, length, rows))
 
 
-class Problem(KeepsComplex):
+class Problem(KeepsComplex, ABC):
     """A time-varying problem for `tz.ZNN` and `tz.GNN`. The easy way to a new one is `tz.Equation`.
 
     Args:
@@ -75,6 +77,12 @@ class Problem(KeepsComplex):
     shape: tuple[int, ...]
     #: Added to the message when an integration fails.
     advice = ""
+    #: The signals that are inverted, so that their rounding error bears on their rank.
+    inverted: tuple[str, ...] = ()
+    #: Whether the gradient is affine in the unknown, and `gradient_terms` is written.
+    linear = False
+    #: Whether `modes` is written.
+    has_modes = False
 
     def __init__(self, vectors: Sequence[str] = (), **signals: Any) -> None:
         super().__init__()
@@ -147,7 +155,7 @@ class Problem(KeepsComplex):
             values[name] = _arranged(value, shape, dtype, t.device)
             if rates:
                 derivatives[name] = 0 * values[name] if rate is None else _arranged(rate, shape, dtype, t.device)
-        eps = {name: _blur(signals[name]) for name in "AC" if name in signals}
+        eps = {name: _blur(signals[name]) for name in self.inverted if name in signals}
         return Coefficients(
             t, self.assemble(values, 1), self.assemble(derivatives, 0) if rates else {}, ranks or {}, eps, raw
         )
@@ -156,25 +164,29 @@ class Problem(KeepsComplex):
         """Build the matrices in `names` from the signals. It serves derivatives too, with `one` = 0."""
         return parts
 
+    @abstractmethod
     def error_function(self) -> ErrorFunction:
         """An error that vanishes at the solution."""
-        raise TypeError(f"{type(self).__name__} must define error_function.")
 
+    @abstractmethod
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
         """The matrix whose norm is the residual."""
-        raise TypeError(f"{type(self).__name__} must define mismatch.")
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         """The gradient of half the squared error, which `tz.GNN` descends."""
         return self.mismatch(c, y)
 
-    def modes(self, c: Coefficients) -> Modes | Gram | None:
-        """The gradient's Jacobian, if it is linear and has structure."""
-        return None
+    def gradient_terms(self, c: Coefficients) -> list[Term]:
+        """The gradient's linear part, as a sum of products on the left and on the right of the unknown."""
+        raise NotImplementedError
 
+    def modes(self, c: Coefficients) -> Modes | Gram:
+        """That linear part, in a form that can be inverted cheaply."""
+        raise NotImplementedError
+
+    @abstractmethod
     def direct(self, c: Coefficients) -> Tensor:
         """The solution by a direct method."""
-        raise TypeError(f"{type(self).__name__} must define direct.")
 
     def start(self, c: Coefficients, like: Tensor) -> Tensor:
         """The default start."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,10 +34,14 @@ def _balanced(jacobian: Tensor) -> Tensor:
     return jacobian
 
 
+class _Frame(NamedTuple):
+    t: Tensor
+
+
 class _Implicit(ErrorFunction):
     """y' = J†(law − ∂E/∂t), with J = ∂E/∂y over real and imaginary parts."""
 
-    is_residual = branches = True
+    is_residual = branches = has_jacobian = True
 
     def __init__(self, problem: "Equation") -> None:
         super().__init__(problem.shape, problem.error_shape)
@@ -75,12 +79,12 @@ class _Implicit(ErrorFunction):
         )
         return torch.stack(errors), torch.stack(jacobians)
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        return (c.t,)
+    def prepare(self, c: Coefficients) -> _Frame:
+        return _Frame(c.t)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         y = states["Y"]
-        error, jacobian, drift = self.problem.error.linearize(frame[0], y)
+        error, jacobian, drift = self.problem.error.linearize(_each_member(frame.t, y) if frame.t.ndim else frame.t, y)
         push = as_real(drive(error) - drift).reshape(*jacobian.shape[:-1], 1)
         if self.regular and jacobian.shape[-2] == jacobian.shape[-1]:
             rate, drive.jacobian = torch.linalg.solve_ex(jacobian, push).result, jacobian
@@ -163,8 +167,9 @@ class Equation(Problem):
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         if c.t.ndim:
-            return torch.stack([self.gradient(Coefficients(t, {}), row) for t, row in zip(c.t, y, strict=True)])
-        error, jacobian, _ = self.error.linearize(c.t, y, drifting=False)
+            error, jacobian = self.error_function().jacobian(c, y)
+        else:
+            error, jacobian, _ = self.error.linearize(c.t, y, drifting=False)
         pulled = as_real(error).reshape(*jacobian.shape[:-2], 1, -1) @ jacobian
         return from_real(pulled.reshape(as_real(y).shape), y)
 

@@ -8,10 +8,11 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike
 from torchznn.core.linalg import blocks, frobenius, identity, sandwich
+from torchznn.core.ode.collocation.affine import Term
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import choice, positive
-from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, adjoint, require_full_rank
+from torchznn.zeroing.error_functions.base import ErrorFunction, Modes, adjoint, one_sided, require_full_rank
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.error_functions.pseudoinverse import ZeroingInverse, gram_modes, inverse_error
 from torchznn.zeroing.error_functions.weighted import Normal, PlainIfRegular, mismatch
@@ -34,6 +35,8 @@ class MatrixEquation(Problem):
 
     A: Signal
     B: Signal
+    inverted = ("A", "C")
+    linear = has_modes = True
 
     def __init__(self, A: Any, B: Any, C: Any = None) -> None:
         B = as_signal(B, "B")
@@ -77,6 +80,9 @@ class MatrixEquation(Problem):
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
         return self.gradient(c, y)
+
+    def gradient_terms(self, c: Coefficients) -> list[Term]:
+        return [Term(c["A"].mH @ c["A"], None if c["C"] is None else c["C"] @ c["C"].mH)]
 
     def modes(self, c: Coefficients) -> Modes:
         left = gram_modes(c["A"], right=False)
@@ -162,6 +168,8 @@ class Pseudoinverse(Problem):
     """
 
     A: Signal
+    inverted = ("A",)
+    linear = has_modes = True
 
     def __init__(self, A: Any, side: str | None = None) -> None:
         super().__init__(A=as_signal(A, "A"))
@@ -183,6 +191,10 @@ class Pseudoinverse(Problem):
             return error
         inside = y @ c["A"] @ factor.pinv if self.right else factor.pinv @ (c["A"] @ y)
         return blocks([[error, y - inside]])
+
+    def gradient_terms(self, c: Coefficients) -> list[Term]:
+        A = c["A"]
+        return [one_sided(A @ A.mH if self.right else A.mH @ A, self.right)]
 
     def modes(self, c: Coefficients) -> Modes:
         return gram_modes(c["A"], self.right)

@@ -25,7 +25,7 @@ class _Complementarity(ErrorFunction):
     φ(a, b) = a + b − √(a² + b² + 2ε) vanishes where a > 0, b > 0 and ab = ε. `units` are those of w and z.
     """
 
-    is_residual = True
+    is_residual = has_jacobian = True
 
     def __init__(self, shape: tuple[int, ...], free: int, smoothing: float, units: tuple[Tensor, Tensor]) -> None:
         super().__init__(shape)
@@ -102,6 +102,7 @@ class QuadraticProgram(Problem):
     """
 
     advice = " The program may be infeasible there, or its active constraints may depend on each other."
+    inverted = ("A",)
 
     def __init__(
         self, H: Any, p: Any, A: Any = None, b: Any = None, C: Any = None, d: Any = None, smoothing: float = 1e-14

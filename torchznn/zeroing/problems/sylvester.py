@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius
+from torchznn.core.ode.collocation.affine import Term
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.zeroing.error_functions.base import ErrorFunction, Gram, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
-from torchznn.zeroing.error_functions.weighted import with_rates
+from torchznn.zeroing.error_functions.weighted import Matrices
 from torchznn.zeroing.laws.law import Drive
 from torchznn.zeroing.problems.base import Problem, size_of
 
@@ -47,6 +48,21 @@ class _Schur(torch.autograd.Function):
         return -pulled @ X.mH, -X.mH @ pulled, pulled
 
 
+class _Eigenbases(NamedTuple):
+    """The eigenvectors U of A and V of B, and 1 / (λᵢ + μⱼ)."""
+
+    U: Tensor
+    inverse_U: Tensor
+    V: Tensor
+    inverse_V: Tensor
+    reciprocals: Tensor
+
+
+class _Frame(NamedTuple):
+    matrices: Matrices
+    bases: _Eigenbases
+
+
 class _Spectra:
     """The eigenvectors of A and B, in which X ↦ AX + XB is a multiplication by λᵢ + μⱼ."""
 
@@ -57,19 +73,19 @@ class _Spectra:
         else:
             b, V, inverse_V = _diagonalise(B.detach().to(torch.promote_types(B.dtype, torch.float64)))
         sums = a[..., :, None] + b[..., None, :]
-        self.parts = U, inverse_U, V, inverse_V, sums.reciprocal()
+        self.bases = _Eigenbases(U, inverse_U, V, inverse_V, sums.reciprocal())
         floor = 8 * torch.finfo(A.dtype).eps * (frobenius(A) + frobenius(B)).detach()
         regular = sums.abs().amin((-2, -1)) > floor
         self.log_volume = sums.abs().log().sum((-2, -1)).where(regular, math.nan)
         self.rank = None
 
 
-def _solve(A: Tensor, B: Tensor, parts: Any, target: Tensor) -> Tensor:
+def _solve(A: Tensor, B: Tensor, bases: _Eigenbases, target: Tensor) -> Tensor:
     """X with AX + XB = target, refined until rounding error.
 
     The refinement repairs the error of the eigenvectors, and carries the gradient.
     """
-    U, inverse_U, V, inverse_V, reciprocals = parts
+    U, inverse_U, V, inverse_V, reciprocals = bases
     eps = torch.finfo(A.dtype).eps
     scale = (frobenius(A) + frobenius(B)).detach()
     x, residual = None, target
@@ -92,7 +108,7 @@ def _solve(A: Tensor, B: Tensor, parts: Any, target: Tensor) -> Tensor:
 class _SylvesterError(ErrorFunction):
     """E = AX + XB − C."""
 
-    is_residual = True
+    is_residual = recovers = True
 
     def __init__(self, shape: tuple[int, ...], mirrored: bool) -> None:
         super().__init__(shape)
@@ -117,18 +133,18 @@ class _SylvesterError(ErrorFunction):
     def error(self, c: Coefficients, states: States) -> Tensor:
         return c["A"] @ states["Y"] + states["Y"] @ c["B"] - c["C"]
 
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        return *with_rates(c), *self._spectra(c).parts
+    def prepare(self, c: Coefficients) -> _Frame:
+        return _Frame(Matrices.of(c), self._spectra(c).bases)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
-        (A, B, C, dA, dB, dC), X = frame[:6], states["Y"]
-        return _solve(A, B, frame[6:], drive(A @ X + X @ B - C) - dA @ X - X @ dB + dC)
+        (A, B, C, dA, dB, dC), X = frame.matrices, states["Y"]
+        return _solve(A, B, frame.bases, drive(A @ X + X @ B - C) - dA @ X - X @ dB + dC)
 
     def invertible(self, c: Coefficients, states: States) -> bool:
         return True
 
     def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
-        return _solve(c["A"], c["B"], self._spectra(c).parts, c["C"] if error is None else c["C"] + error)
+        return _solve(c["A"], c["B"], self._spectra(c).bases, c["C"] if error is None else c["C"] + error)
 
 
 class Sylvester(Problem):
@@ -144,6 +160,7 @@ class Sylvester(Problem):
     """
 
     A: Signal
+    linear = has_modes = True
 
     def __init__(self, A: Any, B: Any, C: Any) -> None:
         super().__init__(A=as_signal(A, "A"), B=as_signal(B, "B"), C=as_signal(C, "C"))
@@ -164,6 +181,10 @@ class Sylvester(Problem):
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         error = self.mismatch(c, y)
         return c["A"].mH @ error + error @ c["B"].mH
+
+    def gradient_terms(self, c: Coefficients) -> list[Term]:
+        A, B = c["A"], c["B"]
+        return [Term(A.mH @ A, None), Term(A.mH, B), Term(A, B.mH), Term(None, B @ B.mH)]
 
     def modes(self, c: Coefficients) -> Gram:
         homogeneous = Coefficients(c.t, {**c.values, "C": c["C"].new_zeros(())})

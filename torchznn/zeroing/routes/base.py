@@ -12,14 +12,14 @@ from torch import Tensor
 
 from torchznn.core.errors import SolverError
 from torchznn.core.ode.adaptive import integrate
-from torchznn.core.ode.flow import Segment, Settings, segments
+from torchznn.core.ode.flow import Segment, Settings, by_time, segments
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import Modes, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.problems.descent import Descent
 from torchznn.zeroing.routes.measure import Measurements
-from torchznn.zeroing.routes.rank_check import Volumes, first_rank_change, rank_change_error, volumes, watch_times
+from torchznn.zeroing.routes.rank_check import Volumes, first_rank_change, volumes, watch_times
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
 
@@ -95,6 +95,9 @@ class Route:
         last = segment is self.segments[-1]
         return self.times[(self.times >= segment.start) & ((self.times < segment.stop) | last)]
 
+    def rank_change_error(self, time: float, name: str) -> SolverError:
+        return SolverError(f"Stopped at t = {time:.6g}: {self.assembly.explain_rank_change(name)}", time)
+
     def report_progress(self, time: float) -> None:
         if self.settings.progress and len(self.times) > 1:
             self.settings.progress((time - self.times[0]) / (self.times[-1] - self.times[0]))
@@ -123,7 +126,7 @@ class Integration(Route):
                 raise
             self._record(times, states, outputs)
             if change:
-                raise rank_change_error(*change)
+                raise self.rank_change_error(*change)
             y = states[-1]
 
     def _integrate(self, flow: NetworkFlow, y: Tensor, times: np.ndarray) -> Tensor:
@@ -151,7 +154,7 @@ class Modal(Route):
     def run(self) -> None:
         assembly, (function,) = self.assembly, self.assembly.error_functions
         c = self.fix_ranks(self.segments[0])
-        modes = function.modes([None if part is None else part[0] for part in function.prepare(c)])
+        modes = function.modes(by_time(function.prepare(c), 1)[0])
         if not isinstance(modes, Modes):
             raise Unfit
         start, rates = self.start["Y"], modes.rates.double().clamp(min=1e-150)

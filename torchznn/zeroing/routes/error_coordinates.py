@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchznn.core.errors import SolverError
 from torchznn.core.linalg import frobenius
-from torchznn.core.ode.flow import Segment, Settings
+from torchznn.core.ode.flow import Segment, Settings, by_time
 from torchznn.core.signals.base import values_of
 from torchznn.core.signals.jumps import fingerprint, locate_jumps
 from torchznn.core.signals.sampled import Sampled
@@ -21,7 +21,7 @@ from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.base import Route, Unfit
 from torchznn.zeroing.routes.law_solution import ErrorPath
-from torchznn.zeroing.routes.rank_check import Volumes, first_rank_change, rank_change_error, volumes, watch_times
+from torchznn.zeroing.routes.rank_check import Volumes, first_rank_change, volumes, watch_times
 
 
 class Jumps(Exception):
@@ -106,10 +106,9 @@ class ErrorCoordinates(Route):
                 # At first XA is AᵀA, which an ill-conditioned A makes too small to recover X from its error.
                 raise Unfit
             self.measurements.cut(int(np.searchsorted(self.times, change[0] - 1e-9 * (change[0] - segment.start))))
-            raise rank_change_error(*change)
+            raise self.rank_change_error(*change)
 
     def state(self, function: ErrorFunction, c: Coefficients, earlier: States, error: Tensor | None) -> Tensor:
-        assert function.recover is not None
         return function.recover(c, earlier, error)
 
     def growth(self, function: ErrorFunction, segment: Segment) -> float:
@@ -155,7 +154,7 @@ class ErrorCoordinates(Route):
         start = [function.error(head, first)[0], *(first[name][0] for name in assembly.integrals[function.name])]
 
         def moments(t: Tensor) -> list[Any]:
-            return [function.felt(moment) for moment in assembly.moments(t, self.dtype)]
+            return by_time(function.felt(assembly.moment(t, self.dtype, len(self.batch))), len(t))
 
         def settings() -> Settings:
             with torch.no_grad():

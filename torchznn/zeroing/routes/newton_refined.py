@@ -59,12 +59,10 @@ class Guided(ErrorCoordinates):
         return c
 
     def growth(self, function: ErrorFunction, segment: Segment) -> float:
-        assert function.jacobian is not None
         inverse = torch.linalg.inv_ex(function.jacobian(self.head, self.first)[1]).inverse
         return max(1.0, float(frobenius(inverse).nan_to_num(0, 0).max()))
 
     def state(self, function: ErrorFunction, c: Coefficients, earlier: States, error: Tensor | None) -> Tensor:
-        assert function.jacobian is not None
         y = guide = self.guide[self.used : self.used + len(c.t)]
         self.used += len(c.t)
         target = 0 if error is None else error

@@ -103,14 +103,3 @@ def first_rank_change(
         fresh = (t[pending, None] + np.diff(t)[pending, None] * [0.25, 0.5, 0.75]).ravel()
         places = np.repeat(pending + 1, 3)
         t, values = np.insert(t, places, fresh), np.insert(values, places, measure(fresh).values, axis=0)
-
-
-def rank_change_error(time: float, name: str) -> SolverError:
-    if name in ("XA", "CZ"):
-        cause = f"NZNNV2 has a pole there, where {name} turns singular. Use NZNNV1 or DZNN, or start X and Z nearer"
-        return SolverError(f"Stopped at t = {time:.6g}: {cause} to the pseudoinverses.", time)
-    return SolverError(
-        f"Stopped at t = {time:.6g}: {name} changes rank there, so the solution has a pole or a jump. "
-        "DampedLeastSquares and GNN pass through singular points.",
-        time,
-    )

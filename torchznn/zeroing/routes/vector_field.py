@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,20 @@ from torch import Tensor
 from torchznn.core.errors import SolverError
 from torchznn.core.jacobians import as_real
 from torchznn.core.linalg import irregular
-from torchznn.core.ode.flow import Flow, Linearization, Settings, Step
+from torchznn.core.ode.flow import Flow, Linearization, Settings, Step, by_time
 from torchznn.core.ode.radau import COUPLED_SIZE
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import States
-from torchznn.zeroing.laws.law import Drive, layer_width, newton_slopes
+from torchznn.zeroing.error_functions.coefficients import Coefficients
+from torchznn.zeroing.laws.law import Drive, Moment, layer_width, newton_slopes
+
+
+class NetworkFrame(NamedTuple):
+    """All of a network's field that depends on time alone."""
+
+    moment: Moment
+    #: One frame for each error function.
+    prepared: tuple[Any, ...]
 
 
 class NetworkFlow(Flow):
@@ -34,18 +43,20 @@ class NetworkFlow(Flow):
         self._moving = any(function.zeroing for function in self.error_functions)
         self._latches = self.law.steep and self.law.pure and self._moving
 
-    def frames(self, t: Tensor) -> Sequence[Any]:
-        c = self.problem.coefficients(t, self.dtype, self.batch_dims, self.ranks, rates=self._moving)
-        size = len(t)
+    def coefficients(self, t: Tensor) -> Coefficients:
+        """The matrices at the times (T,), with their derivatives if the field needs them."""
+        return self.problem.coefficients(t, self.dtype, self.batch_dims, self.ranks, rates=self._moving)
 
-        def by_time(part: Tensor | None) -> Sequence[Tensor | None]:
-            return [None] * size if part is None else part.unbind() * (size // len(part))
+    def frame_of(self, c: Coefficients) -> NetworkFrame:
+        """The frame of all times of `c`, with which `rates` takes states (T, *batch, r, c)."""
+        moment = self.assembly.moment(c.t, self.dtype, self.batch_dims)
+        return NetworkFrame(moment, tuple(function.prepare(c) for function in self.error_functions))
 
-        prepared = [zip(*map(by_time, function.prepare(c)), strict=True) for function in self.error_functions]
-        return list(zip(self.assembly.moments(t, self.dtype), *prepared, strict=True))
+    def frames(self, t: Tensor) -> Sequence[NetworkFrame]:
+        return by_time(self.frame_of(self.coefficients(t)), len(t))
 
     def rates(self, frame: Any, states: States, slopes: str = "exact") -> dict[str, Tensor]:
-        moment, *prepared = frame
+        moment, prepared = frame
         rates: dict[str, Tensor] = {}
         for function, own in zip(self.error_functions, prepared, strict=True):
             names = self.assembly.integrals[function.name]
@@ -121,7 +132,10 @@ class NetworkFlow(Flow):
             return False
         if len(self.settled) == len(self.error_functions) and all(mask.all() for mask in self.settled.values()):
             return False
-        moment, changed = self.assembly.moments(y.new_full((1,), t, dtype=torch.float64), self.dtype)[0], False
+        moment, changed = (
+            by_time(self.assembly.moment(y.new_full((1,), t, dtype=torch.float64), self.dtype, self.batch_dims), 1)[0],
+            False,
+        )
         responses = self._responses(t, y, self.settings.atol + self.settings.rtol * y.abs())
         for function, (error, invertible, tolerance) in zip(self.error_functions, responses, strict=True):
             size, dims = as_real(error).abs(), tuple(range(self.batch_dims, as_real(error).ndim))
@@ -150,7 +164,7 @@ class NetworkFlow(Flow):
         return self.jacobians(functools.partial(self._rate, slopes=newton_slopes(cautious)), frames, points)
 
     def _by_modes(self, frame: Any, y: Tensor) -> Linearization:
-        moment, *prepared = frame
+        moment, prepared = frame
         modes = {
             function.name: function.modes(own) for function, own in zip(self.error_functions, prepared, strict=True)
         }

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,8 +24,8 @@ MOST_DIRECT_SIZE = 64
 class Term(NamedTuple):
     """Y ↦ left Y right, where None stands for the identity."""
 
-    left: Tensor | None
-    right: Tensor | None
+    left: Any
+    right: Any
 
 
 class LinearMap(NamedTuple):
@@ -104,7 +104,7 @@ def solve_affine(
         values, solved = exact.solve(forcing.detach(), start.detach()), len(panels)
     else:
         solver, guess = rough
-        exact = IteratedSolver(panels, fixed, solver, tolerance)
+        exact = IteratedSolver(panels, fixed.__call__, solver, tolerance)
         values, solved = correct(panels, guess, lambda y: fixed(y) + forcing.detach(), solver, tolerance)
     if is_tracked(forcing, start, linear.shift, *(side for term in linear.terms for side in term)):
         values = with_gradient(values, linear(values[:, 1:]) + forcing, start, exact)

@@ -57,7 +57,9 @@ class DenseSolver:
         self.widths = widths.view(-1, *[1] * (jacobians.ndim - 1))
         self.opens = opens
         self.factors, self.pivots, _ = torch.linalg.lu_factor_ex(panel_matrices(basis, widths, jacobians.detach()))
-        pull = torch.kron(-basis.differentiation[1:, :1].contiguous().to(jacobians.dtype), identity(self.size, jacobians))
+        pull = torch.kron(
+            -basis.differentiation[1:, :1].contiguous().to(jacobians.dtype), identity(self.size, jacobians)
+        )
         #: (K, *batch, s·N, N), from a panel's start to its nodes.
         self.response = torch.linalg.lu_solve(self.factors, self.pivots, pull.expand(*self.factors.shape[:-1], -1))
 

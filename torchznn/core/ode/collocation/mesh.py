@@ -72,7 +72,9 @@ class Mesh:
 
     def edges(self, start: float, count: int, previous: float = math.inf) -> np.ndarray:
         """The edges of at most `count` panels from `start`, which follow a panel of the width `previous`."""
-        marks = np.append(self._marks, self._marks[-1] + (count + 1) * self._width_beyond + max(start - self._marks[-1], 0))
+        marks = np.append(
+            self._marks, self._marks[-1] + (count + 1) * self._width_beyond + max(start - self._marks[-1], 0)
+        )
         counted = np.concatenate([[0.0], np.cumsum([*self._parts, (marks[-1] - marks[-2]) / self._width_beyond])])
         edges = [start]
         while edges[-1] < self.stop and len(edges) <= count:
