@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.modes import constant, in_forward_mode, transforming
+
 # Where the time lies in a stencil of seven points: in the middle, first or last.
 _CENTRES = (3, 0, 6)
 _FIRST_STEP = 2.0**-7
@@ -41,6 +43,8 @@ def exact_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> li
     wrong through some of `torch.linalg`.
     """
     wanted = torch.is_grad_enabled()
+    if transforming() or in_forward_mode() or (wanted and t.requires_grad):
+        return _composable_jets(functions, t)
     with torch.inference_mode(False), torch.enable_grad():
         time = t.detach().clone().requires_grad_()
         values = functions(time)
@@ -58,6 +62,13 @@ def exact_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> li
     ]
 
 
+def _composable_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The same by `torch.func`, which is slower, but works under its transforms and keeps the derivatives by `t`."""
+    values, pull_back = torch.func.vjp(lambda times: list(functions(times)), t)[:2]
+    push_forward = torch.func.vjp(pull_back, [torch.zeros_like(value) for value in values])[1]
+    return list(zip(values, push_forward((torch.ones_like(t),))[0], strict=True))
+
+
 @functools.cache
 def _stencil(centre: int) -> tuple[Tensor, Tensor]:
     """Seven offsets, and three rows of weights on them.
@@ -71,7 +82,8 @@ def _stencil(centre: int) -> tuple[Tensor, Tensor]:
         nearest = np.argsort(np.abs(offsets))[:size]
         row[nearest] = np.linalg.solve(np.vander(offsets[nearest], increasing=True).T, np.eye(size)[order])
     weights = np.stack([rows[0], rows[0] - rows[1], rows[2] / np.abs(rows[2]).sum()])
-    return torch.from_numpy(offsets), torch.from_numpy(weights)
+    cpu = torch.device("cpu")
+    return constant(offsets, torch.float64, cpu), constant(weights, torch.float64, cpu)
 
 
 def _estimate(

@@ -1,8 +1,11 @@
 """Working under torch's ambient modes: the transforms of `torch.func`, forward mode and inference mode."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 
@@ -28,3 +31,18 @@ def constant(values: np.ndarray, dtype: torch.dtype, device: torch.device) -> Te
     """A tensor that may be cached: it belongs to no mode that happens to be active."""
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
         return torch.tensor(values, dtype=dtype, device=device)
+
+
+def is_differentiated(value: Tensor) -> bool:
+    """Whether a derivative by this tensor is being taken, in either mode."""
+    return (value.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(value).tangent is not None
+
+
+def is_transformed(value: Tensor) -> bool:
+    """Whether a tensor belongs to a transform or carries a tangent, so that nothing made from it may be cached."""
+    return torch.func.debug_unwrap(value) is not value or forward_ad.unpack_dual(value).tangent is not None
+
+
+def outside_transforms() -> AbstractContextManager:
+    """Within it, work on plain tensors gives plain tensors."""
+    return temporarily_clear_interpreter_stack()

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.jumps import locate_jumps
+from torchznn.core.signals.program import Program, Terms
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
@@ -163,29 +164,21 @@ def evaluate_term(term: tuple, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
 class Formula(Signal):
     """A formula, or nested lists of formulas and numbers.
 
-    It is held as `offset + Σ weights[j]·terms[j](t)`, so a term that many entries share is computed once.
+    A term that many entries share is computed once, and the derivative is found symbolically.
     """
 
-    @torch.inference_mode(False)
+    traceable = False
+
     def __init__(self, entries: Any, name: str = "The signal", breakpoints: Iterable[float] = ()) -> None:
         table = np.array(entries, dtype=object)
         formulas = [self._parse_entry(entry, index, name) for index, entry in np.ndenumerate(table)]
-        columns = {ONE: 0}
-        cells = [
-            (columns.setdefault(term, len(columns)), index, weight)
-            for index, formula in enumerate(formulas)
-            for term, weight in formula
-        ]
-        rows, positions, weights = (torch.from_numpy(np.array(part)) for part in zip(*cells, strict=True))
-        super().__init__(table.shape, breakpoints=breakpoints, name=name)
+        with torch.inference_mode(False):
+            super().__init__(table.shape, breakpoints=breakpoints, name=name)
         self.formulas = formulas
-        self.terms = list(columns)[1:]
+        self.terms = list(dict.fromkeys(term for formula in formulas for term, _ in formula if term != ONE))
         self.constant = not self.terms
-        # Plain attributes: they restate the text, and must keep their precision under `.to()`.
-        self._cells: tuple[Tensor, ...] = rows, positions, weights
-        self._dense: Tensor | None = None
-        if len(columns) <= 64:
-            self._dense = weights.new_zeros(len(columns), table.size).index_put((rows, positions), weights)
+        # Not buffers: they restate the text, and must keep their precision under `.to()`.
+        self._programs: dict[tuple, Program] = {}
         try:
             self.is_complex = self.values(torch.ones(1, dtype=torch.float64, device="cpu")).is_complex()
         except (RuntimeError, TypeError) as error:
@@ -211,17 +204,22 @@ class Formula(Signal):
             super().require_finite(t, self.values(t, dense=False))
 
     def values(self, t: Tensor, dense: bool = True) -> Tensor:
-        known: dict[tuple, Tensor] = {}
-        basis = torch.stack([torch.ones_like(t), *(evaluate_term(term, t, known) for term in self.terms)], dim=-1)
-        dtype = torch.promote_types(basis.dtype, self._cells[2].dtype)
-        if dense and self._dense is not None:
-            self._dense = self._dense.to(t.device, dtype)
-            flat = basis.to(dtype) @ self._dense
-        else:
-            rows, positions, weights = self._cells = tuple(part.to(t.device) for part in self._cells)
-            parts = basis[:, rows] * weights
-            flat = parts.new_zeros(len(t), len(self.formulas)).index_add(1, positions, parts)
-        return flat.reshape(len(t), *self.shape)
+        return self._program(t.device, False, dense)(t)[0].reshape(len(t), *self.shape)
+
+    def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        value, rate = self._program(t.device, True, True)(t)
+        return value.reshape(len(t), *self.shape), rate.reshape(len(t), *self.shape)
+
+    def _program(self, device: torch.device, rates: bool, dense: bool) -> Program:
+        if (key := (device, rates, dense)) not in self._programs:
+            terms = Terms()
+            formulas = [terms.add(formula) for formula in self.formulas]
+            outputs = [formulas, terms.rates(formulas)] if rates else [formulas]
+            self._programs[key] = Program(terms, outputs, _OPERATIONS, device, dense)
+        return self._programs[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_programs": {}}
 
     def breakpoints(self, start: float, stop: float) -> list[float]:
         found = super().breakpoints(start, stop)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchznn.core.derivatives import difference_rate, time_scale
 from torchznn.core.errors import InputError, OutsideSamples, TorchZNNError
+from torchznn.core.modes import is_differentiated
 from torchznn.core.signals.base import Signal, signals_called, values_of
 from torchznn.core.tensors import as_tensor, cast, holds_tensor, own_dtype
 
@@ -229,5 +230,7 @@ class Function(Signal):
     def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:
         if self.traceable:
             return super().jet(t)
+        if is_differentiated(t):
+            raise InputError(f"{self.name} hides t from torch, so it has no gradient by t. Write it in torch alone.")
         values = self.values(t)
         return values, difference_rate(self._nearby, t.detach(), self.eps, self._step).to(values.dtype)

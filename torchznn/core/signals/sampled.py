@@ -14,6 +14,7 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor
+from torchznn.core.modes import is_transformed, outside_transforms
 from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import as_tensor, as_times, count, keep, own_dtype
 
@@ -22,8 +23,7 @@ class _Interpolate(torch.autograd.Function):
     """Spline coefficients from samples: a banded solve, and its transpose for the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, factors: Any, transpose: bool) -> Tensor:
-        ctx.factors, ctx.transpose = factors, transpose
+    def forward(values: Tensor, factors: Any, transpose: bool) -> Tensor:
         parts = as_real(values)
         columns = parts.detach().reshape(len(values), -1).cpu().double().numpy()
         solved = torch.from_numpy(np.ascontiguousarray(factors.solve(columns, "T" if transpose else "N")))
@@ -31,8 +31,20 @@ class _Interpolate(torch.autograd.Function):
         return from_real(solved, values).clone()
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.factors, ctx.transpose = inputs[1:]
+
+    @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return _Interpolate.apply(grads[0], ctx.factors, not ctx.transpose), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return _Interpolate.apply(tangents[0], ctx.factors, ctx.transpose)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple, *inputs: Any) -> tuple[Tensor, int]:
+        return _Interpolate.apply(inputs[0].movedim(dims[0], 1), *inputs[1:]), 1
 
 
 class Sampled(Signal):
@@ -139,6 +151,8 @@ class Sampled(Signal):
 
     def _coefficients(self) -> Tensor:
         samples = self.samples
+        if is_transformed(samples):
+            return self._interpolate(samples)
         key = (
             id(samples),
             samples.data_ptr(),
@@ -146,9 +160,13 @@ class Sampled(Signal):
             samples.requires_grad and torch.is_grad_enabled(),
         )
         if self._cache is None or self._cache[0] != key:
-            design = BSpline.design_matrix(self._grid, self._knot_list, self.degree)
-            self._cache = key, _Interpolate.apply(samples, splu(design.tocsc(), permc_spec="NATURAL"), False)
+            with outside_transforms():
+                self._cache = key, self._interpolate(samples)
         return self._cache[1]
+
+    def _interpolate(self, samples: Tensor) -> Tensor:
+        design = BSpline.design_matrix(self._grid, self._knot_list, self.degree)
+        return _Interpolate.apply(samples, splu(design.tocsc(), permc_spec="NATURAL"), False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cache": None}
