@@ -19,6 +19,12 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def forward_depth() -> int:
+    """How many calls of `torch.func.jvp` or `jacfwd` are nested around the caller."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return sum(level.key() == torch._C._functorch.TransformType.Jvp for level in levels)
+
+
 def to_numpy(value: Tensor) -> np.ndarray:
     """The values on the host, also of a tensor that `torch.func.grad` has wrapped."""
     if not transforming():
