@@ -1,5 +1,5 @@
 # What simulate.py and train.py share.
-device: auto  # auto, cpu, cuda, cuda:1, ...
+device: auto  # cpu, cuda, cuda:1, ...; auto takes a GPU for work that is large enough to gain
 seed: 0
 
 hydra:

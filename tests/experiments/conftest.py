@@ -13,6 +13,7 @@ from torchznn.experiments import cli
 
 ROOT = Path(__file__).parents[2]
 TOY = Path(__file__).with_name("toy")
+PYTHONPATH = f"{TOY}{os.pathsep}{ROOT}"
 
 
 def _words(arguments):
@@ -28,7 +29,7 @@ def start():
     def run(command, *arguments, **environment):
         return subprocess.Popen(
             [sys.executable, str(ROOT / f"{command}.py"), *_words(arguments)],
-            env={**os.environ, "PYTHONPATH": f"{TOY}{os.pathsep}{ROOT}", **environment},
+            env={**os.environ, "PYTHONPATH": PYTHONPATH, **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -41,6 +42,7 @@ def start():
 def invoke(monkeypatch, capsys):
     """Run a command in this process, which saves importing torch: `status, output = invoke("simulate", ...)`."""
     monkeypatch.syspath_prepend(TOY)
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(gc, "freeze", lambda: None)
 

@@ -27,9 +27,10 @@ from torchznn.core.results.base import Result
 from torchznn.core.tensors import count
 from torchznn.experiments.runtime import catalog, overrides
 from torchznn.experiments.runtime.catalog import CONFIGS
-from torchznn.experiments.runtime.earlier_runs import claim, named_files
-from torchznn.experiments.runtime.processes import is_primary, join, worker_number
-from torchznn.experiments.runtime.run_folder import CHECKPOINT, Metrics, Run, choose_device
+from torchznn.experiments.runtime.devices import choose_device
+from torchznn.experiments.runtime.earlier_runs import claim, named_files, spare
+from torchznn.experiments.runtime.processes import is_primary, join
+from torchznn.experiments.runtime.run_folder import CHECKPOINT, Metrics, Run
 from torchznn.experiments.runtime.startup import Refused, held
 from torchznn.experiments.runtime.task import checked_task
 from torchznn.experiments.runtime.terminal import show
@@ -42,7 +43,7 @@ _STOPPED = "Stopped by SIGTERM."
 
 def _keep_partial(error: SolverError, run: Run) -> None:
     if hasattr(error.partial, "save") and run.primary:
-        path = run.folder / ("partial.npz" if isinstance(error.partial, Result) else "partial.pt")
+        path = run.path("partial.npz" if isinstance(error.partial, Result) else "partial.pt")
         error.partial.save(path)
         error.args = (f"{error} The result up to there is in {path}.",)
         # What is too short or too wild to draw must not hide the error itself.
@@ -52,7 +53,7 @@ def _keep_partial(error: SolverError, run: Run) -> None:
 
 def execute(config: DictConfig, folder: Path) -> Metrics:
     """Run the config's task, with `folder` as its run folder."""
-    return _execute(config, Run(folder, choose_device(config.device)), {})
+    return _execute(config, Run(folder, choose_device(config.device, config.get("trainer") or {})), {})
 
 
 def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
@@ -72,6 +73,8 @@ def _execute(config: DictConfig, run: Run, typed: Mapping[str, Any]) -> Metrics:
     try:
         returned = task(config, run)
         metrics = {name: value.item() if hasattr(value, "item") else value for name, value in returned.items()}
+        if config.device == "auto":
+            metrics.setdefault("device", str(run.device))
         run.finish({**typed, **settings}, metrics, config.objective)
     except SolverError as error:
         _keep_partial(error, run)
@@ -103,10 +106,7 @@ def _run_job(config: DictConfig, setup: Any, folder: Path) -> tuple[Run, Metrics
     typed = dict.fromkeys(text.lstrip("+").partition("=")[0] for text in setup.overrides.task)
     typed |= {group: option for group, option in setup.runtime.choices.items() if not group.startswith("hydra/")}
     sweep = setup.mode == RunMode.MULTIRUN
-    device = choose_device(config.device, worker_number(config.get("trainer") or {}))
-    if device.index is not None:
-        # Whatever says only "cuda" would otherwise take memory on card 0.
-        torch.cuda.set_device(device)
+    device = choose_device(config.device, config.get("trainer") or {})
     run = Run(folder, device, sweep=sweep, alone=not sweep or launcher(setup) == "basic")
     with raising_on_sigterm(), warnings.catch_warnings():
         warnings.showwarning = _warn
@@ -115,6 +115,7 @@ def _run_job(config: DictConfig, setup: Any, folder: Path) -> tuple[Run, Metrics
 
 def _record_failure(folder: Path, message: str) -> None:
     if is_primary():
+        spare(folder, "error.txt")
         (folder / "error.txt").write_text(f"{message}\n\n{traceback.format_exc()}", encoding="utf-8")
 
 

@@ -37,6 +37,7 @@ def test_a_bad_value_under_joblib(start):
     process = start(*sweep(rates), "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     output = process.communicate(timeout=300)[0]
     check(rates, process.returncode, output)
+    assert pd.read_csv("out/summary.csv").worker.isin([0, 1]).sum() == 3
 
 
 def test_neither_a_killed_job_nor_a_bad_value_stops_another_under_submitit(start):

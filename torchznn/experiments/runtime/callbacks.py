@@ -22,7 +22,7 @@ class LastCheckpoint(lightning.Callback):
     """
 
     def __init__(self, run: Run, period: float = 10.0) -> None:
-        self.path = run.folder / CHECKPOINT
+        self.run = run
         self.period = period
         self.due = 0.0
         self.terminated = False
@@ -42,10 +42,10 @@ class LastCheckpoint(lightning.Callback):
             self.on_train_end(trainer, module)
 
     def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
-        scratch = self.path.with_name(f".{CHECKPOINT}")
+        scratch = self.run.folder / f".{CHECKPOINT}"
         trainer.save_checkpoint(scratch, weights_only=False)
         if trainer.is_global_zero:
-            scratch.replace(self.path)
+            scratch.replace(self.run.path(CHECKPOINT))
         self.due = time.monotonic() + self.period
         if trainer.strategy.reduce_boolean_decision(self.terminated, all=False):
             raise Terminated

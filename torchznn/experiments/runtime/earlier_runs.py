@@ -35,7 +35,21 @@ def claim(folder: Path, inputs: Iterable[Path] = ()) -> Iterator[None]:
         try:
             yield
         finally:
-            _write_record(folder, found=sorted(found), written=sorted(_names(folder) - found))
+            if (folder / RECORD).exists():
+                found = set(_read_record(folder)["found"])
+                _write_record(folder, found=sorted(found), written=sorted(_names(folder) - found))
+
+
+def spare(folder: Path, name: str) -> None:
+    """Before the run writes `name`: if the user had a file of that name in the folder, move it under earlier/."""
+    if not (folder / name).exists() or not (folder / RECORD).exists():
+        return
+    found = _read_record(folder)["found"]
+    if name in found:
+        place = _new_place(folder)
+        (folder / name).rename(place / name)
+        _write_record(folder, found=[other for other in found if other != name])
+        print(f"The {name} that this folder held is now in {place}", file=sys.stderr)
 
 
 def named_files(config: DictConfig) -> set[Path]:
@@ -78,6 +92,10 @@ def _names(folder: Path) -> set[str]:
     return set(os.listdir(folder)) - {EARLIER, RECORD, LOCK}
 
 
+def _read_record(folder: Path) -> dict[str, list[str]]:
+    return json.loads((folder / RECORD).read_text(encoding="utf-8"))
+
+
 def _write_record(folder: Path, **names: list[str]) -> None:
     with atomic(folder / RECORD) as scratch:
         scratch.write_text(json.dumps(names), encoding="utf-8")
@@ -88,7 +106,7 @@ def _earlier_names(folder: Path) -> set[str]:
     present = _names(folder)
     earlier: set[str] = set()
     if (folder / RECORD).exists():
-        record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+        record = _read_record(folder)
         # A run that was killed could not list what it wrote.
         earlier = present & set(record["written"]) if "written" in record else present - set(record["found"])
     elif {".hydra", "config.yaml"} <= present or "multirun.yaml" in present:
@@ -100,13 +118,18 @@ def _earlier_names(folder: Path) -> set[str]:
     return earlier
 
 
+def _new_place(folder: Path) -> Path:
+    places = (folder / EARLIER / str(number) for number in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.mkdir(parents=True)
+    return place
+
+
 def _set_aside(folder: Path, names: set[str], inputs: Iterable[Path]) -> set[str]:
     """Move the named entries to a new folder under earlier/. Returns the names that remain for the sake of `inputs`."""
     if not names:
         return set()
-    places = (folder / EARLIER / str(number) for number in itertools.count(1))
-    place = next(place for place in places if not place.exists())
-    place.mkdir(parents=True)
+    place = _new_place(folder)
     inside = [path.relative_to(folder) for path in inputs if path.is_relative_to(folder)]
     needed = {path for path in inside if path.parts[0] in names}
     for name in names:

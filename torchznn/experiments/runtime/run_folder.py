@@ -14,10 +14,11 @@ import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
-from torchznn.core.errors import InputError
 from torchznn.core.io.files import atomic
 from torchznn.core.results.base import Result
 from torchznn.experiments.runtime.csv_writer import write_csv
+from torchznn.experiments.runtime.devices import Automatic
+from torchznn.experiments.runtime.earlier_runs import spare
 from torchznn.experiments.runtime.processes import is_distributed, is_primary
 
 if TYPE_CHECKING:
@@ -33,33 +34,36 @@ MAX_CURVE_POINTS = 1000
 LOG_PERIOD = 30.0
 
 
-def choose_device(name: Any, worker: int | None = None) -> torch.device:
-    """The device for the `device` setting. Where that names no card, numbered workers take the cards in turn."""
-    found = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "auto":
-        name = "cuda" if found else "cpu"
-    known = ["cpu", *["cuda"] * bool(found), *(f"cuda:{index}" for index in range(found))]
-    if name not in known:
-        why = "" if found or "cuda" not in str(name) else "PyTorch finds no CUDA device here. "
-        raise InputError(f"device={name} is not available. {why}Choose from auto, {', '.join(known)}.")
-    if name == "cuda" and worker is not None:
-        return torch.device("cuda", worker % found)
-    return torch.device(name)
-
-
 class Run:
     """What a task `(config, run) -> Metrics` gets: the `folder`, the `device`, and ways to record its work.
 
     Under DDP every process has one, and only the first process's records anything.
     """
 
-    def __init__(self, folder: Path, device: torch.device, *, sweep: bool = False, alone: bool = True) -> None:
-        self.folder, self.device, self.sweep, self.alone = folder, device, sweep, alone
+    def __init__(
+        self, folder: Path, device: torch.device | Automatic, *, sweep: bool = False, alone: bool = True
+    ) -> None:
+        self.folder, self.sweep, self.alone = folder, sweep, alone
+        self._device = device
         self.errors: dict[str, tuple[str, list[int], list[float]]] = {}
         self._writer: SummaryWriter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_writer": None}
+
+    def device_for(self, operations: float, steps: float) -> torch.device:
+        """The device for so many floating-point operations, in so many steps one after another.
+
+        Under `device=auto` the first call decides it for the whole run.
+        """
+        if isinstance(self._device, Automatic):
+            self._device = self._device.choose(operations, steps)
+        return self._device
+
+    @property
+    def device(self) -> torch.device:
+        """Under `device=auto` this is the CPU, unless `device_for` has taken a GPU before."""
+        return self.device_for(operations=0, steps=0)
 
     @property
     def primary(self) -> bool:
@@ -100,22 +104,28 @@ class Run:
             options["strategy"] = "ddp_spawn"
         return options
 
+    def path(self, name: str) -> Path:
+        """Where to write the file `name`. A file of the user's that has this name is first set aside."""
+        if self.primary:
+            spare(self.folder, name)
+        return self.folder / name
+
     def save(self, name: str, result: Result) -> None:
         """Write `name`.npz."""
         if self.primary:
-            result.save(self.folder / f"{name}.npz")
+            result.save(self.path(f"{name}.npz"))
 
     def table(self, name: str, table: "pd.DataFrame") -> None:
         """Write `name`.csv, with the index as its first column."""
         if self.primary:
-            write_csv(self.folder / f"{name}.csv", table)
+            write_csv(self.path(f"{name}.csv"), table)
 
     def figure(self, name: str, figure: "Figure") -> None:
         """Write `name`.png and show it in TensorBoard as figures/`name`."""
         from matplotlib import pyplot
 
         if self.primary:
-            path = self.folder / f"{name}.png"
+            path = self.path(f"{name}.png")
             with atomic(path) as scratch:
                 figure.savefig(scratch, format="png", dpi=110, pil_kwargs={"compress_level": 3})
             # TensorBoard takes the PNG as it is, where add_figure would draw and encode it again.
@@ -172,7 +182,7 @@ class Run:
             return
         # JSON has neither NaN nor infinity.
         valid = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
-        with atomic(self.folder / "metrics.json") as scratch:
+        with atomic(self.path("metrics.json")) as scratch:
             scratch.write_text(json.dumps(valid, indent=2) + "\n", encoding="utf-8")
         shown = {
             name: x if isinstance(x, int | float) else f"{x!s:.80}" for name, x in settings.items() if x is not None

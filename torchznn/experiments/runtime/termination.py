@@ -6,6 +6,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+#: Seconds that the processes which a run has started get to write their checkpoints after SIGTERM.
+GRACE_PERIOD = 60.0
+
 
 class Terminated(SystemExit):
     """SIGTERM has stopped the run. The status is that of a process which the signal killed."""

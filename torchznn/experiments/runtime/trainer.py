@@ -18,10 +18,7 @@ from torchznn.core.errors import InputError
 from torchznn.experiments.runtime.config import build
 from torchznn.experiments.runtime.processes import is_distributed, starts_its_own_processes
 from torchznn.experiments.runtime.run_folder import Run
-from torchznn.experiments.runtime.termination import Terminated
-
-#: Seconds that spawned processes get to write their checkpoint after SIGTERM.
-GRACE_PERIOD = 60.0
+from torchznn.experiments.runtime.termination import GRACE_PERIOD, Terminated
 
 
 def quieten() -> None:

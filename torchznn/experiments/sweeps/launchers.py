@@ -2,6 +2,7 @@
 
 import collections
 import os
+import signal
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from hydra_plugins.hydra_submitit_launcher.submitit_launcher import BaseSubmitit
 from omegaconf import OmegaConf
 
 from torchznn.core.errors import InputError
+from torchznn.experiments.runtime.termination import GRACE_PERIOD, Terminated
 from torchznn.experiments.sweeps.outcome import Outcome, failure_value, sweep_folder
 
 #: Seconds between two looks at the local jobs.
@@ -78,25 +80,42 @@ class Local(_Patient):
         running: dict[int, tuple[submitit.Job, int, Sequence[str]]] = {}
         results: dict[int, JobReturn] = {}
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-        while waiting or running:
-            while waiting and free:
-                slot = free.pop(0)
-                number, overrides = waiting.popleft()
-                own = cards_of_slot(cards, slot, self.params["gpus_per_node"])
-                job = executor.submit(self._run_on, own, *self._arguments(number, overrides))
-                running[slot] = job, number, overrides
-            time.sleep(POLL_PERIOD)
-            for slot, (job, number, overrides) in list(running.items()):
-                if job.done():
-                    results[number] = self._collect(job, number, overrides)
-                    del running[slot]
-                    free.append(slot)
+        try:
+            while waiting or running:
+                while waiting and free:
+                    slot = free.pop(0)
+                    number, overrides = waiting.popleft()
+                    own = cards_of_slot(cards, slot, self.params["gpus_per_node"])
+                    job = executor.submit(self._run_on, own, *self._arguments(number, overrides))
+                    running[slot] = job, number, overrides
+                time.sleep(POLL_PERIOD)
+                for slot, (job, number, overrides) in list(running.items()):
+                    if job.done():
+                        results[number] = self._collect(job, number, overrides)
+                        del running[slot]
+                        free.append(slot)
+        except Terminated:
+            _terminate([job for job, _, _ in running.values()])
+            raise
         return [results[number] for number in sorted(results)]
 
     def _run_on(self, cards: Sequence[str], *arguments: Any) -> JobReturn:
         # submitit has shown this process no card, or the machine's first ones whatever the user was given.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
+        # submitit ignores SIGTERM, for the sake of clusters that send it before they requeue a job.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         return self(*arguments)
+
+
+def _terminate(jobs: Sequence[submitit.Job]) -> None:
+    """Pass SIGTERM on to local jobs, which would outlive the sweep, and wait for their checkpoints."""
+    for job in jobs:
+        if not job.done():
+            # A local job's id is the pid of the process that watches it.
+            os.kill(int(job.job_id), signal.SIGTERM)
+    deadline = time.monotonic() + GRACE_PERIOD
+    while time.monotonic() < deadline and not all(job.done() for job in jobs):
+        time.sleep(POLL_PERIOD)
 
 
 def _cores() -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchznn.core.io.files import atomic
 from torchznn.experiments.runtime.csv_writer import write_csv
+from torchznn.experiments.runtime.earlier_runs import spare
 from torchznn.experiments.runtime.terminal import show
 from torchznn.experiments.sweeps.figure import comparison
 from torchznn.experiments.sweeps.outcome import Outcome
@@ -29,9 +30,11 @@ def summarise(outcomes: Sequence[Outcome], varied: Sequence[str], folder: Path) 
     header = [*varied, *metric_names, "status", "folder", "error"]
     rows = [[*row(outcome, names)[1:], outcome.folder, outcome.error] for outcome in outcomes]
     jobs = pd.Index([outcome.job for outcome in outcomes], name="job")
+    spare(folder, "summary.csv")
     write_csv(folder / "summary.csv", pd.DataFrame(rows, jobs, header, dtype=object))
     shown = names[: max(MAX_SHOWN_METRICS, len(objectives))]
     show(["job", *varied, *shown, "status"], [row(outcome, shown) for outcome in outcomes])
+    spare(folder, "comparison.png")
     with atomic(folder / "comparison.png") as scratch:
         comparison(outcomes, varied).savefig(scratch, format="png", dpi=110)
     print(f"Saved in {folder}", flush=True)

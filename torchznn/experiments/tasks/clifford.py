@@ -14,6 +14,7 @@ from torchznn.core.results.base import to_numpy
 from torchznn.core.results.plotting import MAX_LINES, panels
 from torchznn.core.results.solution import Solution
 from torchznn.core.tensors import count, positive
+from torchznn.experiments.runtime import workloads
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
 
@@ -39,7 +40,8 @@ def synchronize(config: SynchronizationSettings, run: Run) -> Metrics:
     settings = cast(dict[str, Any], OmegaConf.to_container(config.network, resolve=True, throw_on_missing=True))
     path = settings.pop("path")
     pair, given = build_pair((read_settings(path) if path is not None else {}) | named(settings, "network"))
-    network = pair.network.to(run.device)
+    work = workloads.delayed_networks(pair.network.neurons * pair.network.algebra.dim, config.duration)
+    network = pair.network.to(run.device_for(*work))
     if not config.control:
         if config.rate is not None:
             raise InputError("rate designs a controller, and control=false turns it off; give only one of them.")

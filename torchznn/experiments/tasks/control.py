@@ -103,7 +103,7 @@ def control(config: ControlSettings, run: Run) -> Metrics:
         reference,
         u_previous=settings["u0"],
         disturbance=settings["disturbance"],
-        noise=noise * torch.randn_like(reference),
+        noise=noise * torch.randn(reference.shape, dtype=reference.dtype).to(run.device),
     )
     run.save("control", flight)
     run.figure("control", flight.plot())

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchznn import hopfield
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import count
+from torchznn.experiments.runtime import workloads
 from torchznn.experiments.runtime.config import plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
@@ -84,14 +85,15 @@ def _network(settings: dict[str, Any]) -> hopfield.DiscreteHopfield:
 def study(config: StudySettings, run: Run) -> Metrics:
     """Certify a network, check the paper's hypotheses, run it from many starts, and map its attractors."""
     settings = plain(config.hopfield)
-    net, mode, t0, order = _network(settings).to(run.device), settings["mode"], settings["t0"], settings["order"]
+    net, mode, t0, order = _network(settings), settings["mode"], settings["t0"], settings["order"]
+    wanted = count(settings["starts"], "hopfield.starts")
+    net.to(run.device_for(*workloads.hopfield(net.neurons, wanted, mode)))
     certificate = net.certify(mode, t0, order=order, split=settings["split"])
     report = net.hypotheses(t0, split=settings["split"])
-    wanted = count(settings["starts"], "hopfield.starts")
     if 2**net.neurons <= wanted:
         starts = every_state(net.neurons, run.device)
     else:
-        starts = torch.randint(2, (wanted, net.neurons), device=run.device) * 2 - 1
+        starts = torch.randint(2, (wanted, net.neurons)).to(run.device) * 2 - 1
     simulate = functools.partial(net.run, starts, mode, t0, order=order, seed=config.seed)
     runs = simulate()
     steps = min(runs.steps, MAX_RECORDED_SWEEPS * (net.neurons if mode == "serial" else 1))
@@ -137,7 +139,7 @@ def recall(config: RecallSettings, run: Run) -> Metrics:
     """Store patterns, and recall each from a corrupted probe."""
     settings = plain(config.hopfield)
     patterns, shape = _patterns(settings)
-    patterns = patterns.to(run.device)
+    patterns = patterns.to(run.device_for(*workloads.hopfield(patterns.shape[1], len(patterns), settings["mode"])))
     net = hopfield.DiscreteHopfield.from_patterns(patterns, settings["rule"])
     probes = hopfield.corrupt(patterns, settings["noise"], config.seed)
     runs = net.run(probes, settings["mode"], order=settings["order"], seed=config.seed, energy=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.io.frames import same_sheet
 from torchznn.core.tensors import as_tensor, count, positive
+from torchznn.experiments.runtime import workloads
 from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
@@ -145,7 +146,7 @@ def train_model(
         IntegratorModule(training).run(trainer, config.resume)
     fitted = conclude(training)
     if run.primary:
-        fitted.save(run.folder / "model.pt")
+        fitted.save(run.path("model.pt"))
     return fitted
 
 
@@ -165,10 +166,10 @@ def _paths(data: Mapping[str, Any]) -> list[str]:
     return list(map(str, data["path"] if isinstance(data["path"], list) else [data["path"]]))
 
 
-def _read(data: Mapping[str, Any], run: Run) -> list[Recording]:
+def _read(data: Mapping[str, Any], device: torch.device | str) -> list[Recording]:
     columns = {key: data.get(key) for key in ("inputs", "outputs", "time", "dt", "rows")}
     dialect = {key: data[key] for key in ("sep", "decimal", "header", "encoding", "sheet") if key in data}
-    return [Recording.read(path, **columns, **dialect).to(run.device) for path in _paths(data)]
+    return [Recording.read(path, **columns, **dialect).to(device) for path in _paths(data)]
 
 
 def _span(rows: Any) -> range:
@@ -180,7 +181,7 @@ def _span(rows: Any) -> range:
 def _held_out(data: Mapping[str, Any], name: str, training: list[Recording], run: Run) -> list[Recording]:
     dt = data["dt"] if data["time"] is None else training[0].dt
     own = {**data, "rows": None, "dt": dt, **_given(data[name])}
-    recordings = _read(own, run)
+    recordings = _read(own, run.device)
     used, held = _span(data["rows"]), _span(own["rows"])
     for path, other in itertools.product(_paths(data), _paths(own)):
         file = Path(path).expanduser()
@@ -232,7 +233,10 @@ def _scored(model: Model, run: Run, name: str, recordings: list[Recording], star
 
 def _on_files(config: TrainSettings, run: Run, kind: Any) -> Metrics:
     data = plain(config.data)
-    recordings = _read(data, run)
+    recordings = _read(data, "cpu")
+    first, samples = recordings[0], sum(len(recording.y) for recording in recordings)
+    work = workloads.fit(kind.keywords, plain(config.fit), samples, len(first.input_names), len(first.output_names))
+    recordings = [recording.to(run.device_for(*work)) for recording in recordings]
     names = [name for name in data if (name == "validation" or name.startswith("test")) and _given(data[name])]
     sets = {name: _held_out(data, name, recordings, run) for name in names}
     start, begun = None if data["start"] is None else count(data["start"], "data.start"), time.perf_counter()
@@ -278,6 +282,7 @@ def example_run(plant: "Plant", start: Any, duration: float, run: Run) -> Record
 def _on_plant(config: TrainSettings, run: Run, kind: Any) -> Metrics:
     data, plant = config.data, build(config.data.plant)
     model = paper_form(kind, plant)
+    run.device_for(*workloads.fit(model.settings, plain(config.fit), data.samples, plant.inputs, plant.outputs))
     records = drawn(plant, data.samples, data.steps or model.history + model.ahead - 1, config.seed, run)
     exact = config.fit.approach == "direct" and isinstance(model, Instantaneous) and model.has_field
     begun = time.perf_counter()
@@ -303,7 +308,7 @@ def predict(config: PredictSettings, run: Run) -> Metrics:
             **_given(data),
         }
     if config.y0 is None:
-        recordings = _read(data, run)
+        recordings = _read(data, run.device)
         metrics = _scored(model, run, "prediction", recordings, data["start"])
         table = model.predict(recordings, data["start"]).to_pandas()
     else:
@@ -315,7 +320,7 @@ def predict(config: PredictSettings, run: Run) -> Metrics:
 
 
 def _from_rest(model: Model, data: dict[str, Any], y0: Any, run: Run) -> Recording:
-    files = _read({**data, "inputs": None, "outputs": data["inputs"]}, run) if model.inputs else []
+    files = _read({**data, "inputs": None, "outputs": data["inputs"]}, run.device) if model.inputs else []
     if len(files) != 1 or len(files[0].pieces()) > 1:
         raise InputError("y0 needs a model with inputs, and one file of them without gaps.")
     (source,), rest = files, as_tensor(y0, "y0").to(run.device).reshape(1, -1)

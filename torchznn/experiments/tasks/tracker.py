@@ -6,6 +6,7 @@ import numpy as np
 
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import as_tensor, as_times
+from torchznn.experiments.runtime import workloads
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
 from torchznn.zeroing.reading import read_samples
@@ -33,7 +34,8 @@ def track(config: TrackerSettings, run: Run) -> Metrics:
             f"The tracker needs evenly spaced samples, but {config.path} steps by {spacing[row]:.6g} after "
             f"t = {times[row]:.6g} and by {usual:.6g} elsewhere. Resample it, or solve it with problem=file."
         )
-    records = {name: as_tensor(value, name, device=run.device) for name, value in matrices.items()}
+    device = run.device_for(*workloads.matrix_equation((value.shape[-2:] for value in matrices.values()), len(times)))
+    records = {name: as_tensor(value, name, device=device) for name, value in matrices.items()}
     records = {name: value.expand(len(times), -1, -1) for name, value in records.items()}
     tracker = Tracker(float(spacing.mean()), config.order, config.gain)
     with run.progress("Tracking") as progress:

@@ -17,6 +17,7 @@ from torchznn.core.results.plotting import draw_entries, draw_norm
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, choice, count
+from torchznn.experiments.runtime import workloads
 from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
@@ -100,7 +101,8 @@ def starting_value(start: Any, problem: Problem) -> Any:
 def simulate(config: SimulationSettings, run: Run, model: Network, start: Any = None) -> Solution:
     """Solve with the config's dtype, times, start and solver settings."""
     dtype = getattr(torch, choice(config.dtype, "dtype", ("float64", "float32")))
-    model = (model.float() if dtype == torch.float32 else model).to(run.device)
+    work = workloads.matrix_equation((signal.shape for signal in model.problem.signals.values()), config.time.points)
+    model = (model.float() if dtype == torch.float32 else model).to(run.device_for(*work))
     y0 = starting_value(config.start if start is None else start, model.problem)
     with run.progress(type(model).__name__) as progress, torch.no_grad():
         return solve_system(model, y0, output_times(config, model.problem), **plain(config.solver), progress=progress)
