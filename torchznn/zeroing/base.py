@@ -19,7 +19,9 @@ from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.laws.law import Law
 from torchznn.zeroing.problems.base import Problem
+from torchznn.zeroing.problems.complementarity import Complementarity
 from torchznn.zeroing.routes.base import Integration, Modal, Unfit
+from torchznn.zeroing.routes.central_path import CentralPath
 from torchznn.zeroing.routes.error_coordinates import ErrorCoordinates, Jumps, Unfinished
 from torchznn.zeroing.routes.newton_refined import Guided
 from torchznn.zeroing.routes.vector_field import NetworkFlow
@@ -165,6 +167,8 @@ class Network(System, ABC):
             return [Integration]
         if all(function.recovers for function in self.assembly.error_functions):
             return [ErrorCoordinates, Integration]
+        if isinstance(self.assembly.error_functions[-1], Complementarity):
+            return [CentralPath, Integration]
         if self.assembly.error_functions[-1].has_jacobian:
             return [Guided, Integration]
         fixed = self.problem.constant and self.law.proportional and self.law.steady and self.assembly.has_modes

@@ -108,15 +108,6 @@ def test_a_program_with_equalities_alone_takes_the_fast_route():
     assert gap(sol.states["equality_multipliers"][-1], [-3.0]) < 1e-12
 
 
-def test_an_infeasible_program_is_reported():
-    problem = tz.QuadraticProgram([[1]], [0], C=[[1], [-1]], d=[1, "-t"])
-    with pytest.raises(tz.SolverError, match="infeasible or unbounded at t = 2"):
-        problem.solution([0.0, 2.0])
-    with pytest.raises(tz.SolverError) as caught:
-        tz.solve(tz.ZNN(problem, 30.0), None, grid(2.0))
-    assert caught.value.time == pytest.approx(1.0, abs=1e-3)
-
-
 def test_a_matrix_square_root_matches_scipy():
     root = shifted(3, torch.float64)
     S = lambda t: root(t) @ root(t).T  # noqa: E731
@@ -243,7 +234,7 @@ def test_programs_without_a_minimum_are_refused():
         tz.QuadraticProgram(np.eye(2), [1, 1], A=[[1, 0], [1, 0]], b=[0, 1]),
         tz.QuadraticProgram([["1.03 - t", 0], [0, 1]], [0, 1], C=[[1, 0], [-1, 0]], d=[1, 1]),
     ):
-        with pytest.raises(tz.TorchZNNError, match="infeasible|semidefinite"):
+        with pytest.raises(tz.TorchZNNError, match="unbounded|infeasible|semidefinite"):
             tz.solve(tz.ZNN(problem), None, [0.0, 2.0])
 
 

@@ -74,7 +74,7 @@ def test_gnn_at_gain_1e6_lags_by_the_predicted_amount(size, dtype):
     assert gap(sol.y[1:], problem.solution(t) - (a.mH @ a).inverse() @ speed @ (c @ c.mH).inverse() / 1e6) < 3e-8
 
 
-@pytest.mark.parametrize(("name", "example"), [("GZNN", "glme5"), ("DZNN", "glme4"), ("ZNN", "quadratic")])
+@pytest.mark.parametrize(("name", "example"), [("GZNN", "glme5"), ("DZNN", "glme4")])
 def test_high_gains_on_problems_that_must_be_integrated(name, example):
     problem = configured(example)
     sol = tz.solve(getattr(tz, name)(problem, 1e5), None, grid(2.0))

@@ -126,6 +126,9 @@ class ErrorFunction(ABC):
     def check(self, c: Coefficients, states: States) -> None:  # noqa: B027
         """Refuse a start at which this error function cannot work."""
 
+    def audit(self, c: Coefficients, states: States) -> None:  # noqa: B027
+        """Refuse states at the output times that have gone wrong unseen."""
+
     def watch(self, c: Coefficients) -> None:  # noqa: B027
         """Factorise the matrices whose rank must not change."""
 

@@ -6,77 +6,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchznn.core.errors import InputError, SolverError
-from torchznn.core.linalg import Factor, blocks, frobenius, identity
+from torchznn.core.errors import InputError
+from torchznn.core.linalg import blocks, frobenius, identity
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, positive
-from torchznn.zeroing.error_functions.base import ErrorFunction, States
+from torchznn.zeroing.error_functions.base import ErrorFunction
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.error_functions.weighted import PlainIfRegular
-from torchznn.zeroing.laws.law import Drive
 from torchznn.zeroing.problems.base import Problem, size_of
+from torchznn.zeroing.problems.bounds import as_bound
+from torchznn.zeroing.problems.complementarity import Complementarity, require_solved
+from torchznn.zeroing.problems.equilibration import FAR, Layout, Units, equilibrate
+from torchznn.zeroing.problems.interior_point import Outcome
 
-_ITERATIONS = 100
+# A singular value below this many rounding errors of the largest is zero.
+_RANK_TOLERANCE = 100
 
 
-class _Complementarity(ErrorFunction):
-    """The optimality conditions, with w = Kz − r: E is w, but φ(−wᵢ, zᵢ) in the rows of the inequalities.
-
-    φ(a, b) = a + b − √(a² + b² + 2ε) vanishes where a > 0, b > 0 and ab = ε. `units` are those of w and z.
-    """
-
-    is_residual = has_jacobian = True
-
-    def __init__(self, shape: tuple[int, ...], free: int, smoothing: float, units: tuple[Tensor, Tensor]) -> None:
-        super().__init__(shape)
-        self.free, self.smoothing, self.units = free, smoothing, units
-
-    def linearize(self, K: Tensor, r: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """E, and vectors u and v with dE = u ⊙ dw + v ⊙ dz."""
-        w = K @ z - r
-        across, along = (unit.to(z)[..., self.free :, :] for unit in self.units)
-        slack, multiplier = -w[..., self.free :, :] / across, z[..., self.free :, :] / along
-        smoothing = max(self.smoothing, torch.finfo(z.dtype).eps ** 2 * 100)
-        radius = (slack**2 + multiplier**2 + 2 * smoothing).sqrt()
-
-        def spare(a: Tensor, b: Tensor) -> Tensor:
-            """1 − a/radius, without cancellation."""
-            return torch.where(a > 0, (b**2 + 2 * smoothing) / (radius + a.abs()), radius - a) / radius
-
-        free = w[..., : self.free, :]
-        total = slack + multiplier
-        phi = torch.where(total > 0, 2 * (slack * multiplier - smoothing) / (total.abs() + radius), total - radius)
-        error = blocks([[free], [across * phi]])
-        u = blocks([[torch.ones_like(free)], [-spare(slack, multiplier)]])
-        return error, u, blocks([[torch.zeros_like(free)], [across / along * spare(multiplier, slack)]])
-
-    def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
-        error, u, v = self.linearize(c["A"], c["B"], y)
-        return error, u * c["A"] + torch.diag_embed(v[..., 0])
-
-    def error(self, c: Coefficients, states: States) -> Tensor:
-        return self.linearize(c["A"], c["B"], states["Y"])[0]
-
-    def prepare(self, c: Coefficients) -> tuple[Tensor | None, ...]:
-        return c["A"], c["B"], c.rates["A"], c.rates["B"]
-
-    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
-        (K, r, dK, dr), z = frame, states["Y"]
-        error, u, v = self.linearize(K, r, z)
-        return torch.linalg.solve_ex(u * K + torch.diag_embed(v[..., 0]), drive(error) - u * (dK @ z - dr)).result
-
-    def invertible(self, c: Coefficients, states: States) -> bool:
-        return True
-
-    def check(self, c: Coefficients, states: States) -> None:
-        across, along = (unit.to(c["A"]) for unit in self.units)
-        K = c["A"] / across * along.mT
-        K = K / frobenius(K)[..., None, None].clamp(min=1e-30)
-        if not Factor(K - torch.diag((torch.arange(K.shape[-1], device=K.device) >= self.free).to(K))).full:
-            raise InputError(
-                f"The quadratic program has no unique solution at t = {c.t[0]:.6g}: its equalities are dependent, or H "
-                "is flat in a direction that no constraint bounds. Drop the repeated rows, or add a little to H."
-            )
+def _null_projector(matrix: Tensor, rate: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The projector on the null space of `matrix`, and its derivative at constant rank, given the matrix's."""
+    inverse = torch.linalg.pinv(matrix, rtol=_RANK_TOLERANCE * torch.finfo(matrix.dtype).eps)
+    projector = identity(matrix.shape[-1], matrix) - inverse @ matrix
+    if rate is None:
+        return projector, None
+    half = inverse @ rate @ projector
+    return projector, -(half + half.mT)
 
 
 class QuadraticProgram(Problem):
@@ -84,7 +38,11 @@ class QuadraticProgram(Problem):
 
     The networks zero the optimality conditions, whose norm is the residual. `sol.y` is x, and `sol.states` holds
     "equality_multipliers" and "inequality_multipliers". The default start is 0; a start may be x, or x followed
-    by the multipliers. The constraints that are active together must be independent.
+    by the multipliers. Constraints may repeat or depend on each other, and the data may be in any units. Where the
+    minimum or the multipliers are not unique, the answer is one of them.
+
+    `solution` raises a `SolverError` that says whether a program is infeasible, is unbounded, or was not solved
+    within the solver's iterations.
 
     Args:
         H: a real signal, (*batch, n, n), positive semidefinite; its symmetric part counts.
@@ -92,7 +50,7 @@ class QuadraticProgram(Problem):
         A: (*batch, m, n), or None.
         b: (*batch, m).
         C: (*batch, q, n), or None.
-        d: (*batch, q).
+        d: (*batch, q); an entry of +∞ is no bound.
         smoothing: each slack times its multiplier tends to this, in place of 0. It moves x by about its root
             at the moment when a constraint turns active, and by about itself at other times.
 
@@ -101,12 +59,12 @@ class QuadraticProgram(Problem):
     [[0.5], [1.0]]
     """
 
-    advice = " The program may be infeasible there, or its active constraints may depend on each other."
     inverted = ("A",)
 
     def __init__(
         self, H: Any, p: Any, A: Any = None, b: Any = None, C: Any = None, d: Any = None, smoothing: float = 1e-14
     ) -> None:
+        d = None if d is None else as_bound(d, "d")
         super().__init__(["p", "b", "d"], H=as_signal(H, "H"), p=as_signal(p, "p"), A=A, b=b, C=C, d=d)
         signals = self.signals
         if any(signal.is_complex for signal in signals.values()):
@@ -123,40 +81,43 @@ class QuadraticProgram(Problem):
                     f"With {n} unknowns, {matrix} needs {n} columns and {vector} must be a vector with an entry for "
                     "each of its rows; H is square."
                 )
-        self.shape, self.counts, self.names = (n,), tuple(rows.values()), ["A", "B"]
-        self._conditions = _Complementarity(
-            self.state_shape, n + rows["A"], positive(smoothing, "smoothing"), self._units()
-        )
+        self.shape, self.counts, self.names = (n,), Layout(*rows.values()), ["A", "B"]
+        #: Whether equalities depend on each other, or x has a direction that nothing in the program sees.
+        self._deficient = False
+        samples = self._samples()
+        self._units = self._choose_units(samples)
+        self._conditions = Complementarity(self.counts, positive(smoothing, "smoothing"), self._units)
+        self._deficient = samples is None or bool(self._closure(samples)[0].abs().max() > 0.5 / sum(self.counts))
 
     @torch.no_grad()
-    def _units(self) -> tuple[Tensor, Tensor]:
-        """Units for the rows of Kz − r and for z. They are 1 unless the program is scaled far from that."""
-        n, m, _ = self.counts
+    def _samples(self) -> Coefficients | None:
+        """The coefficients at a few times, if they have values there."""
         spans = [signal.span for signal in self.signals.values()]
         first, last = max(span[0] for span in spans), min(span[1] for span in spans)
-        t = torch.tensor([0.0, 0.37, 1.0], dtype=torch.float64, device=self.placement()[1])
+        dtype, device = self.placement()
+        shares = torch.tensor([0.0, 0.37, 1.0], dtype=torch.float64, device=device)
+        t = first + (last - first) * shares if last < torch.inf else shares
         try:
-            c = self.coefficients(first + (last - first) * t if last < torch.inf else t, t.dtype, len(self.batch_shape))
+            return self.coefficients(t, dtype, len(self.batch_shape))
         except InputError:
-            return t.new_ones(self.state_shape[0], 1), t.new_ones(self.state_shape[0], 1)
+            return None
 
-        def unit(size: Tensor) -> Tensor:
-            return size.where((size > 0) & size.isfinite() & (size.log10().abs() > 3), 1)
-
-        rows = c["A"][..., :n].norm(dim=-1, keepdim=True).amax(0)
-        curvature, reach = rows[..., :n, :].amax(-2, keepdim=True), c["B"].abs().amax(0)
-        # x goes as far as the cost draws it or an equality puts it, unless every inequality stops it sooner.
-        pull, bounds = reach[..., :n, :].amax(-2, keepdim=True), (reach / rows)[..., n:, :].nan_to_num(0, 0)
-        limit = pad(bounds, (0, 0, 0, 1)).amax(-2, keepdim=True)
-        size = torch.minimum((pull / curvature).nan_to_num(0), limit.where(limit > 0, torch.inf))
-        size = unit(torch.maximum(size, pad(bounds[..., :m, :], (0, 0, 0, 1)).amax(-2, keepdim=True)))
-        force, norms = unit(torch.maximum(curvature * size, pull)), unit(rows[..., n:, :])
-        ones = t.new_ones(n, 1)
-        return blocks([[force * ones], [norms * size]]), blocks([[size * ones], [force / norms]])
+    def _choose_units(self, samples: Coefficients | None) -> Units:
+        """Units in which the program's numbers are near 1 throughout the samples."""
+        if samples is None:
+            ones = torch.ones(sum(self.counts), 1, dtype=torch.float64, device=self.placement()[1])
+            return Units(ones, ones)
+        K, r = samples["A"].double(), samples["B"].double()
+        r = r.take_along_dim(r.abs().argmax(0, keepdim=True), 0)[0]
+        return equilibrate(K.abs().amax(0), r, self.counts)
 
     @property
     def state_shape(self) -> tuple[int, ...]:
         return (sum(self.counts),)
+
+    @property
+    def size(self) -> int:
+        return max(super().size, sum(self.counts) ** 2 * torch.Size(self.batch_shape).numel())
 
     def assemble(self, parts: dict[str, Tensor], one: int) -> dict[str, Tensor]:
         """The symmetric system Kz = r over x and the multipliers, as if every constraint were active."""
@@ -165,35 +126,87 @@ class QuadraticProgram(Problem):
         K = blocks([[(H + H.mT) / 2, rows.mT], [rows, H.new_zeros(size, size)]])
         return {"A": K, "B": blocks([[-parts["p"]], *([parts[name]] for name in "bd" if name in parts)])}
 
+    def _closure(self, c: Coefficients) -> tuple[Tensor, Tensor | None]:
+        """diag(M, −N, 0) in the program's units, and its rate if `c` has rates.
+
+        M projects on the directions of x that neither H nor a constraint sees, and N on the combinations of
+        equalities that vanish. Added to K, they set those parts of x and of the multipliers to 0, and change no other.
+        """
+        n, m, q = self.counts
+        units = self._units.to(c["A"])
+        present = (c["B"] < FAR) | (torch.arange(n + m + q, device=c.t.device) < n + m)[:, None]
+        K = units.matrix(c["A"]) * present
+        rate = units.matrix(c.rates["A"]) * present if c.rates else None
+        unseen = _null_projector(K[..., :n], None if rate is None else rate[..., :n])
+        vanishing = _null_projector(K[..., :n, n : n + m], None if rate is None else rate[..., :n, n : n + m])
+
+        def diagonal(first: Any, second: Any) -> Tensor:
+            return pad(first, (0, m + q, 0, m + q)) - pad(second, (n, q, n, q))
+
+        return diagonal(unseen[0], vanishing[0]), None if rate is None else diagonal(unseen[1], vanishing[1])
+
+    def coefficients(
+        self,
+        t: Tensor,
+        dtype: torch.dtype,
+        batch_dims: int,
+        ranks: dict[str, Tensor] | None = None,
+        rates: bool = False,
+    ) -> Coefficients:
+        c = super().coefficients(t, dtype, batch_dims, ranks, rates)
+        if self._deficient:
+            units = self._units.to(c["A"])
+            closure, rate = self._closure(c)
+            c.raw["closure"] = closure
+            c.values["A"] = c["A"] + closure * units.row / units.state.mT
+            if rate is not None:
+                c.rates["A"] = c.rates["A"] + rate * units.row / units.state.mT
+        return c
+
+    @torch.no_grad()
     def check(self, c: Coefficients) -> None:
+        units = self._units.to(c["A"])
+        self._require_convex(units.matrix(c["A"].detach()), c.t)
+        if "closure" in c.raw:
+            r = (c["B"].detach() / units.row)[..., : self.counts.free, :]
+            self._require_consistent(c.raw["closure"].detach()[..., : self.counts.free, : self.counts.free], r, c)
+
+    def _require_convex(self, K: Tensor, t: Tensor) -> None:
         n, m, _ = self.counts
-        across, along = (unit.to(c["A"]) for unit in self._conditions.units)
-        K, r = c["A"].detach() / across * along.mT, c["B"].detach() / across
-        if not self.counts[2] and not (factor := Factor(K)).full:
-            bad = frobenius(K @ (factor.pinv @ r) - r) > torch.finfo(K.dtype).eps ** 0.5 * frobenius(r)
-            if bad.any():
-                raise InputError(
-                    f"The quadratic program is infeasible or unbounded at t = {c.t[bad.nonzero()[0, 0]]:.6g}: its "
-                    "equalities contradict each other, or the cost falls along a direction in which H is flat."
-                )
-        rows = K[..., n : n + m, :n]
-        free = identity(n, K) - Factor(rows).pinv @ rows if m else identity(n, K)
-        values = torch.linalg.eigvalsh(free @ K[..., :n, :n] @ free)[..., 0]
-        if (bad := values < -(torch.finfo(K.dtype).eps ** 0.75) * frobenius(K)).any():
+        H = K[..., :n, :n]
+        if not torch.linalg.cholesky_ex(H).info.any():
+            return
+        along = _null_projector(K[..., n : n + m, :n])[0]
+        least = torch.linalg.eigvalsh(along @ H @ along)[..., 0]
+        if (bad := least < -(torch.finfo(K.dtype).eps ** 0.75) * frobenius(H)).any():
             raise InputError(
                 f"H must be positive semidefinite where the equalities hold, or the program has no minimum to track; "
-                f"it has a negative eigenvalue at t = {c.t[bad.nonzero()[0, 0]]:.6g}."
+                f"it has a negative eigenvalue at t = {t[bad.nonzero()[0, 0]]:.6g}."
             )
+
+    def _require_consistent(self, closure: Tensor, r: Tensor, c: Coefficients) -> None:
+        """The closure would hide a part of b that no x reaches, and a part of p that nothing balances."""
+        n, eps = self.counts.unknowns, torch.finfo(r.dtype).eps
+        hidden = closure @ r
+
+        def significant(rows: slice) -> Tensor:
+            return frobenius(hidden[..., rows, :]) > eps**0.5 * frobenius(r[..., rows, :]) + _RANK_TOLERANCE * eps
+
+        contradictory, falling = significant(slice(n, None)), significant(slice(n))
+        if falling.any():
+            # A falling direction makes a program unbounded only if it is feasible.
+            contradictory = contradictory | (falling & (self._conditions.minimum(c)[1] == Outcome.INFEASIBLE))
+        require_solved(torch.where(contradictory, Outcome.INFEASIBLE, falling * Outcome.UNBOUNDED), c.t)
 
     def audit(self, c: Coefficients) -> None:
         self.check(c)
 
     def scale(self, c: Coefficients) -> Tensor:
-        return self._conditions.units[1][None, ..., 0, 0]
+        return self._conditions.units.state[None, ..., : self.counts.unknowns, 0].amin(-1)
 
     def error_function(self) -> ErrorFunction:
         # Only the error function for inequalities works in units, which a badly scaled program needs.
-        plain = not self.counts[2] and all((unit == 1).all() for unit in self._conditions.units)
+        plain = not self.counts.inequalities and all((unit == 1).all() for unit in self._conditions.units)
         return PlainIfRegular(self.state_shape) if plain else self._conditions
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
@@ -204,11 +217,9 @@ class QuadraticProgram(Problem):
         return c["A"] @ (u * error) + v * error
 
     def direct(self, c: Coefficients) -> Tensor:
-        across, along = (unit.to(c.t.device) for unit in self._conditions.units)
-        K, r = c["A"] / across * along.mT, c["B"] / across
-        if not self.counts[2]:
-            return (along * (Factor(K, eps=torch.finfo(c["A"].dtype).eps).pinv @ r)).to(c["A"].dtype)
-        return (along * _interior_point(K, r, self._conditions.free, c.t)).to(c["A"].dtype)
+        z, outcomes = self._conditions.minimum(c)
+        require_solved(outcomes, c.t)
+        return z
 
     def complete(self, y: Tensor) -> Tensor:
         return pad(y, (0, sum(self.counts[1:]))) if y.shape[-1:] == self.shape else y
@@ -225,29 +236,3 @@ class QuadraticProgram(Problem):
             optimal = self.whole_solution(t)[..., self.shape[0] :].to(y)
             y = torch.cat([y, optimal.expand(*y.shape[:-1], -1)], -1)
         return super().residual(t, y)
-
-
-def _interior_point(K: Tensor, r: Tensor, free: int, t: Tensor) -> Tensor:
-    """A primal-dual interior-point method on Kz + s = r, with s and z complementary past the row `free`."""
-    bound = (torch.arange(K.shape[-1], device=K.device) >= free)[:, None]
-    s = (bound * r.abs().clamp(min=1) * torch.ones_like(K[..., :1])).detach()
-    z = bound / s.clamp(min=1)
-    for _ in range(_ITERATIONS):
-        residual, gap = K @ z + s - r, (s * z).sum(-2, keepdim=True) / bound.sum()
-        tolerance = 1e-13 * (1 + K.abs() @ z.abs() + r.abs())
-        done = (residual.abs() <= tolerance).all((-2, -1)) & (gap[..., 0, 0] < 1e-19)
-        if done.all():
-            return z
-        safe = z.where(bound, 1)
-        centring = (0.1 * gap / safe - s) * bound
-        # Rows of far bounds are scaled down, or pivoting would spread their rounding error.
-        weight = 1 / (1 + s / safe)
-        dz = torch.linalg.solve_ex(
-            weight * (K - torch.diag_embed((s / safe)[..., 0])), -weight * (residual + centring)
-        )[0]
-        ds = centring - s / safe * dz
-        shrink = torch.maximum(-dz / safe, -ds / s.where(bound, 1)).where(bound, 0).amax(-2, keepdim=True).detach()
-        length = (0.995 / shrink.clamp(min=0.995)).where(~done[..., None, None], 0)
-        z, s = z + length * dz.nan_to_num(), s + length * ds.nan_to_num()
-    time = float(t[(~done).nonzero()[0, 0]])
-    raise SolverError(f"The quadratic program is infeasible or unbounded at t = {time:.6g}.", time)

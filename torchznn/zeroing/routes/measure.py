@@ -31,6 +31,7 @@ class Measurements:
         if rows is not None and not np.array_equal(rows, np.arange(len(c.t))):
             pick = torch.from_numpy(rows).to(c.t.device)
         self.assembly.problem.audit(c)
+        self.assembly.error_functions[-1].audit(c, states)
         norms = {
             function.error_name: frobenius(function.error(c, states)) for function in self.assembly.error_functions
         }
