@@ -13,12 +13,14 @@ from torchznn.core.results.certificate import Certificate
 from torchznn.core.signals.base import Constant, Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import count, placement
-from torchznn.hopfield.dynamics.attractors import Attractors, enumerate_attractors, require_enumerable, rule_of
+from torchznn.hopfield.dynamics.attractors import Attractors
 from torchznn.hopfield.dynamics.energy import energy as energy_of
 from torchznn.hopfield.dynamics.energy import energy_along
+from torchznn.hopfield.dynamics.enumeration import enumerate_attractors, require_enumerable, rule_of
+from torchznn.hopfield.dynamics.history import require_room
+from torchznn.hopfield.dynamics.history import trajectory as trajectory_of
 from torchznn.hopfield.dynamics.result import Run
-from torchznn.hopfield.dynamics.simulator import Simulation, least_periods, require_room
-from torchznn.hopfield.dynamics.simulator import trajectory as trajectory_of
+from torchznn.hopfield.dynamics.simulator import Simulation, least_periods
 from torchznn.hopfield.dynamics.update_order import Order
 from torchznn.hopfield.learning_rules import Learning, as_patterns, learn
 from torchznn.hopfield.reading import read_network
@@ -29,6 +31,12 @@ from torchznn.hopfield.weights.exact import Rounded
 from torchznn.hopfield.weights.schedules import Schedule, schedule
 from torchznn.hopfield.weights.signals import Tail
 from torchznn.hopfield.weights.timeline import Timeline
+
+#: Times are floats in formulas, and stay exact up to this.
+MAX_TIME = 2**50
+#: The parts of a split are compared with the weights at this many times, to within this many roundings.
+SPLIT_CHECKS = 3
+SPLIT_ROUNDINGS = 8
 
 
 def square_signal(value: Any, name: str) -> Signal:
@@ -212,19 +220,26 @@ class DiscreteHopfield(nn.Module):
         >>> run.trajectory.tolist(), run.energy.tolist()
         ([[1.0, -1.0], [-1.0, -1.0], [-1.0, -1.0]], [1.0, -1.0, -1.0])
         """
-        states, start, updates = self._states(x0, "x0"), _time(t0, "t0"), Order(self.neurons, mode, order, seed)
-        batch, flat, timeline = states.shape[:-1], states.reshape(-1, self.neurons), self._timeline()
+        states = self._states(x0, "x0")
+        start = _time(t0, "t0")
+        updates = Order(self.neurons, mode, order, seed)
+        batch = states.shape[:-1]
+        flat = states.reshape(-1, self.neurons)
+        timeline = self._timeline()
         simulation = Simulation(timeline, flat, updates, start, record=trajectory or energy)
         if steps is None:
             # The last state's energy needs the weights one step later than its update did.
             budget = int(min(simulation.budget(), timeline.end - start)) if energy else simulation.budget()
             simulation.run(budget if max_steps is None else count(max_steps, "max_steps"), exactly=False)
         elif max_steps is None:
-            require_room((count(steps, "steps", 0) + 1) * flat.numel() * trajectory)
-            simulation.run(int(steps), exactly=True)
+            steps = count(steps, "steps", 0)
+            if trajectory:
+                require_room((steps + 1) * flat.numel())
+            simulation.run(steps, exactly=True)
         else:
             raise InputError("Give steps, for a run of that length, or max_steps, for a limit, but not both.")
-        taken, stretches = simulation.t - start, simulation.stretches or []
+        taken = simulation.t - start
+        stretches = simulation.stretches or []
         result = Run(
             simulation.state.T.reshape(states.shape).to(states.dtype, memory_format=torch.contiguous_format),
             simulation.least_periods().reshape(batch),
@@ -254,19 +269,20 @@ class DiscreteHopfield(nn.Module):
         [2, 1, 1]
         """
         require_enumerable(self.neurons)
-        updates, timeline = Order(self.neurons, mode, order), self._timeline()
+        updates = Order(self.neurons, mode, order)
+        timeline = self._timeline()
         if updates.random:
             raise InputError("Under a random order a start has no one attractor. Give a list of neurons as the order.")
         if at is None and not timeline.constant:
             raise InputError("This network changes with time, so say when to freeze it: attractors(at=1).")
-        frame = timeline.frame(_time(at or 0, "at"))
-        neurons = [None] if updates.neurons is None else updates.neurons.tolist()
+        time = _time(at or 0, "at")
+        frame = timeline.frame(time)
         with torch.autocast(timeline.device.type, enabled=False):
-            found = enumerate_attractors(rule_of(frame), self.neurons, neurons, timeline.device)
-        if len(updates.cuts) > 1:
-            cyclic, frozen = found.periods > 1, timeline.frozen(_time(at or 0, "at"))
+            found = enumerate_attractors(rule_of(frame), self.neurons, updates.updates(), timeline.device)
+        if updates.repeats_neurons:
+            cyclic = found.periods > 1
             states = decode(found.codes[cyclic], self.neurons)
-            found.periods[cyclic] = least_periods(frozen, updates, 0, states, found.periods[cyclic])
+            found.periods[cyclic] = least_periods(timeline.frozen(time), updates, 0, states, found.periods[cyclic])
         return found
 
     def certify(
@@ -290,7 +306,9 @@ class DiscreteHopfield(nn.Module):
         >>> tz.DiscreteHopfield([[1, 2], [2, 1]]).certify("serial").reason
         'The weight matrix is weakly nonnegative definite, so every start converges in any order.'
         """
-        start, updates, timeline = _time(t0, "t0"), Order(self.neurons, mode, order), self._timeline()
+        start = _time(t0, "t0")
+        updates = Order(self.neurons, mode, order)
+        timeline = self._timeline()
         parts: list[Rounded] | None = None
         if split is not None:
             bounds = timeline.bounds(start)
@@ -323,12 +341,14 @@ class DiscreteHopfield(nn.Module):
         signals = [Constant(zero) if part is None else square_signal(part, "A part of split") for part in split]
         if any(signal.shape != self.weights.shape for signal in signals):
             raise InputError(f"Each part of split must have the weights' shape, {self.weights.shape}.")
-        parts, weights = [schedule(signal.to(zero.device)) for signal in signals], self._timeline().weights
-        for time in range(t, t + (3 if t + 2 <= self.weights.span[1] else 1)):
+        parts = [schedule(signal.to(zero.device)) for signal in signals]
+        weights = self._timeline().weights
+        checks = SPLIT_CHECKS if t + SPLIT_CHECKS - 1 <= self.weights.span[1] else 1
+        for time in range(t, t + checks):
             gap = weights.at(time).times(-1)
             for part in parts:
                 gap = gap.plus(part.at(time))
-            if (off := gap.value.abs() > 8 * gap.eps * gap.size.amax(1, True)).any():
+            if (off := gap.value.abs() > SPLIT_ROUNDINGS * gap.eps * gap.size.amax(1, True)).any():
                 i, j = off.nonzero()[0].tolist()
                 raise InputError(
                     f"The parts of split must add up to the weights, but at t = {time} entry ({i}, {j}) of their sum "
@@ -339,6 +359,6 @@ class DiscreteHopfield(nn.Module):
 
 def _time(t: Any, name: str) -> int:
     value = t.item() if isinstance(t, Tensor) and t.numel() == 1 else t
-    if (time := count(value, name, 0)) > 2**50:
+    if (time := count(value, name, 0)) > MAX_TIME:
         raise InputError(f"{name} must be at most 2^50, so that times stay exact; got {time}.")
     return time

@@ -14,6 +14,9 @@ from torchznn.hopfield.weights.signals import Staged
 
 #: The weights alone take 2 GiB at this size.
 MAX_NEURONS = 2**14
+#: Up to this denominator, a projector's numerators are computed well within the tolerance of a whole number.
+MAX_DENOMINATOR = 2**30
+NUMERATOR_TOLERANCE = 1e-3
 
 
 def hebb(patterns: Tensor) -> Tensor:
@@ -26,6 +29,7 @@ def storkey(patterns: Tensor) -> Tensor:
     n = patterns.shape[1]
     weights = patterns.new_zeros(n, n)
     for p in patterns:
+        # Off the diagonal, the rule adds (p restᵀ + rest pᵀ + 2W)/n, which is one product of rank 2.
         rest = p / 2 - weights @ p
         weights.addmm_(torch.stack([p, rest], 1), torch.stack([rest, p]), beta=1 + 2 / n, alpha=1 / n)
         weights.fill_diagonal_(0)
@@ -40,9 +44,14 @@ def projection(patterns: Tensor) -> Tensor:
     weights = basis.T @ basis
     # Entries are fractions over det(PPᵀ). A small one is recovered exactly, and with it every tie.
     denominator = values[: len(basis)].square().prod().round()
-    if denominator < 2**30 and ((scaled := weights * denominator) - scaled.round()).abs().max() < 1e-3:
-        return scaled.round() / denominator + 0.0
-    return torch.eye(n, dtype=weights.dtype, device=weights.device) if len(basis) == n else (weights + weights.T) / 2
+    if denominator < MAX_DENOMINATOR:
+        numerators = weights * denominator
+        if (numerators - numerators.round()).abs().max() < NUMERATOR_TOLERANCE:
+            # Adding zero turns −0 into 0.
+            return numerators.round() / denominator + 0.0
+    if len(basis) == n:
+        return torch.eye(n, dtype=weights.dtype, device=weights.device)
+    return (weights + weights.T) / 2
 
 
 RULES: dict[str, Callable[[Tensor], Tensor]] = {"hebb": hebb, "storkey": storkey, "projection": projection}

@@ -13,7 +13,7 @@ from torchznn.core.results.plotting import panels
 from torchznn.core.tensors import as_tensor, choice, count, positive
 from torchznn.hopfield.discrete import DiscreteHopfield
 from torchznn.hopfield.learning_rules import MAX_NEURONS, RULES
-from torchznn.hopfield.states import as_states
+from torchznn.hopfield.states import as_states, random_states
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -130,9 +130,7 @@ def capacity(
     recalled = {rule: torch.zeros_like(sizes) for rule in names}
     for index, size in enumerate(sizes.long().tolist()):
         for _ in range(trials):
-            patterns = (torch.randint(2, (size, n), generator=generator, device="cpu") * 2 - 1).to(
-                device, torch.float64
-            )
+            patterns = random_states(size, n, generator).to(device, torch.float64)
             probes = corrupt(patterns, noise, int(torch.randint(2**31, (), generator=generator, device="cpu")))
             for rule in overlap:
                 found = (DiscreteHopfield.from_patterns(patterns, rule).run(probes).state * patterns).mean(1)

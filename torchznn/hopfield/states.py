@@ -41,5 +41,10 @@ def every_state(neurons: int, device: torch.device, dtype: torch.dtype = torch.f
     return decode(torch.arange(2**neurons, device=device), neurons, dtype)
 
 
+def random_states(count: int, neurons: int, generator: torch.Generator) -> Tensor:
+    """Whole numbers (count, n), drawn on the CPU so that a seed gives the same states on every device."""
+    return torch.randint(2, (count, neurons), generator=generator, device="cpu") * 2 - 1
+
+
 def spell(state: Tensor) -> str:
     return "".join("+" if entry > 0 else "-" for entry in state.tolist())

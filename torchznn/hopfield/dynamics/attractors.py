@@ -1,28 +1,21 @@
 """The complete map of a small network: where every state goes."""
 
 import functools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torchznn.core.errors import InputError
 from torchznn.core.results.base import Result, to_numpy
 from torchznn.core.results.plotting import panels
-from torchznn.hopfield.states import as_states, decode, encode, every_state, spell
-from torchznn.hopfield.weights.exact import Frame
+from torchznn.hopfield.states import as_states, decode, encode, spell
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-MAX_NEURONS = 24
 MAX_BARS = 12
-
-#: (neuron, time step) ↦ whether the neuron turns to +1, for every state by its number.
-Rule = Callable[[int, int], Tensor]
 
 
 @dataclass(repr=False, eq=False)
@@ -100,6 +93,7 @@ class Attractors(Result, kind="hopfield.attractors"):
 
         figure, (bars, chart) = panels(1, 2, figsize=(10.5, 3.8))
         shown = min(len(self), MAX_BARS)
+        # The dark shade of each of the six pairs first, and then the light one.
         palette = [colormaps["Paired"]((2 * k + 1 + k // 6) % 12) for k in range(shown)]
         names = [
             spell(decode(code, self.neurons)) + (f" (period {period})" if period > 1 else "")
@@ -122,61 +116,3 @@ class Attractors(Result, kind="hopfield.attractors"):
             axis.set_label_text(f"{which} {size} neurons" if size != 1 else f"{which} neuron")
         chart.set_title("Where each start ends" + (" (grey: the rest)" if shown < len(self) else ""))
         return figure
-
-
-def require_enumerable(neurons: int) -> None:
-    if neurons > MAX_NEURONS:
-        raise InputError(
-            f"A complete map of {neurons} neurons would follow 2^{neurons} states, and the limit is {MAX_NEURONS} "
-            "neurons. Use run on a sample of starts, or certify."
-        )
-
-
-def rule_of(frame: Frame) -> Rule:
-    """The rule of a constant network. A field is the sum of a share from each half of the state."""
-    weights, n = frame.weights, len(frame.weights)
-    high = weights[:, : n // 2] @ every_state(n // 2, weights.device, weights.dtype).T + frame.bias
-    low = -weights[:, n // 2 :] @ every_state(n - n // 2, weights.device, weights.dtype).T
-    return lambda neuron, step: (high[neuron, :, None] > low[neuron]).flatten()
-
-
-def enumerate_attractors(rule: Rule, n: int, updates: Iterable[int | None], device: torch.device) -> Attractors:
-    """The attractors when `updates` repeats for ever; each names a neuron, or None for all at once."""
-    successors = torch.arange(2**n, dtype=torch.int32, device=device)
-    moved = torch.zeros(2**n, dtype=torch.bool, device=device)
-    updates = list(updates)
-    for step, neuron in enumerate(updates):
-        chosen = range(n) if neuron is None else [neuron]
-        new = successors & ~sum(1 << (n - 1 - i) for i in chosen)
-        for i in chosen:
-            up = rule(i, step)
-            new.add_(up.index_select(0, successors) if step else up, alpha=1 << (n - 1 - i))
-        moved |= new != successors
-        successors = new
-
-    # The image of the map shrinks as the map is squared, until only the cycles are left.
-    ends, size = successors, 2**n
-    while True:
-        image = torch.zeros_like(moved)
-        image[ends] = True
-        before, size = size, int(image.count_nonzero())
-        if size == before:
-            break
-        ends = ends.index_select(0, ends)
-    recurrent = image.nonzero()[:, 0].int()
-    place = image.cumsum(0, dtype=torch.int32) - 1
-
-    # Doubling again hands each cycle's least member round the cycle.
-    ahead = place[successors[recurrent]]
-    least = places = torch.arange(size, dtype=torch.int32, device=device)
-    while not torch.equal(least, smaller := torch.minimum(least, least[ahead])):
-        least, ahead = smaller, ahead[ahead]
-    leaders = least == places
-    members = (leaders.cumsum(0, dtype=torch.int32) - 1)[least]
-    labels, codes = members.index_select(0, place.index_select(0, ends)), recurrent[leaders]
-    periods = torch.bincount(members) * len(updates)
-    periods[~moved[codes]] = 1
-    sizes, ranking = torch.bincount(labels).sort(descending=True, stable=True)
-    rank = torch.empty_like(codes).index_put_((ranking,), places[: len(codes)])
-    mode = "parallel" if updates[0] is None else "serial"
-    return Attractors(n, mode, periods[ranking], sizes, codes[ranking].long(), rank.index_select(0, labels), successors)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.signals.base import Signal
-from torchznn.hopfield.dynamics.simulator import Stretch
+from torchznn.hopfield.dynamics.history import Stretch
 
 
 def energy(weights: Tensor, thresholds: Tensor, x: Tensor) -> Tensor:
@@ -32,11 +32,20 @@ def energy_along(weights: Signal, thresholds: Signal, t0: int, start: Tensor, st
         elif stretch.neurons is None:
             rows.append(energy(W, theta, after.T)[None])
         else:
-            # Each flip's share, from two products for the whole stretch.
-            neurons = stretch.neurons.to(start.device)
-            coupling, flips = (W[neurons] + W.T[neurons]) / 2, (after - before)[neurons]
-            among = coupling[:, neurons]
-            fields = coupling @ before + among.tril() @ flips - among.diagonal()[:, None] * flips / 2
-            rows.append(rows[-1][-1] + (flips * (theta[neurons, None] - fields)).cumsum(0))
+            changes = _serial_changes(W, theta, stretch.neurons.to(start.device), before, after)
+            rows.append(rows[-1][-1] + changes.cumsum(0))
         before = after
     return torch.cat(rows)
+
+
+def _serial_changes(W: Tensor, theta: Tensor, neurons: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """The change of energy (steps, B) at each step of a stretch, from two products for all of them.
+
+    With S = (W + Wᵀ)/2, a change d of neuron i changes the energy by d·(θ_i − (Sx)_i), where x lies halfway through
+    that change. So x holds the earlier changes of the stretch in full, and half of this one.
+    """
+    S = (W[neurons] + W.T[neurons]) / 2
+    changes = (after - before)[neurons]
+    among = S[:, neurons]
+    fields = S @ before + among.tril() @ changes - among.diagonal()[:, None] * changes / 2
+    return changes * (theta[neurons, None] - fields)

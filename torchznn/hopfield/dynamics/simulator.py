@@ -1,4 +1,9 @@
-"""Running a network, and proving what it has reached."""
+"""Running a network, and proving what it has reached.
+
+With constant weights, a state that stays for a sweep is a fixed point, and one that comes back is on a cycle. While
+the weights move, neither follows. So a step counts only if it is *sure*: if the bounds on the fields show that it would
+go the same way at every later time of its phase.
+"""
 
 import bisect
 import math
@@ -7,122 +12,139 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchznn.core.errors import InputError
+from torchznn.hopfield.dynamics.history import Stretch, require_room, trajectory
 from torchznn.hopfield.dynamics.update_order import Order, update_in_turn
 from torchznn.hopfield.weights.exact import ALL
 from torchznn.hopfield.weights.field_bounds import FieldBounds
 from torchznn.hopfield.weights.timeline import Timeline
 
+#: The default limits of a run, and of one where nothing is known of later times, so that it can prove nothing.
 SWEEPS = 1000
 BLIND_SWEEPS = 100
-MAX_RECORDED = 2**28
+#: A constant network of up to this many neurons gets as many sweeps as it could need.
+MAX_ALWAYS_DECIDED = 16
+#: Cycles are replayed for this many entries of their states at a time.
+REPLAY_ENTRIES = 2**24
 
 
-class Stretch(NamedTuple):
-    """Time steps in which no neuron is updated twice, and the states (n, B) after them. None is all neurons at once."""
+class _Anchor(NamedTuple):
+    """For Brent's cycle detection: earlier states, which later ones are compared with for `window` time steps.
 
-    neurons: Tensor | None
-    state: Tensor
+    Then the anchor moves to the present and the window doubles, so that in the end it lies on the cycle and spans it.
+    """
 
-    def unfold(self, before: Tensor) -> Tensor:
-        """The states (steps, B, n) after each step."""
-        if self.neurons is None:
-            return self.state.T[None]
-        steps = torch.arange(len(self.neurons), device=before.device)
-        turn = steps.new_zeros(len(before)).index_put_((self.neurons.to(before.device),), steps)
-        return torch.where((turn <= steps[:, None])[:, None], self.state.T, before.T)
+    states: Tensor
+    time: int
+    window: int
 
 
-def trajectory(start: Tensor, stretches: list[Stretch], dtype: torch.dtype) -> Tensor:
-    """The states (steps + 1, B, n) from the start (n, B) on."""
-    steps = sum(1 if stretch.neurons is None else len(stretch.neurons) for stretch in stretches)
-    require_room((steps + 1) * start.numel())
-    states = start.new_empty(steps + 1, *start.T.shape, dtype=dtype)
-    states[0], before, done = start.T, start.to(torch.int8), 1
-    for stretch in stretches:
-        block = stretch.unfold(before)
-        states[done : done + len(block)] = block
-        before, done = stretch.state, done + len(block)
-    return states
+class _Return(NamedTuple):
+    """Members that were seen to come back to their `states` (n, members) at `time`."""
 
-
-def require_room(entries: int) -> None:
-    if entries > MAX_RECORDED:
-        raise InputError(
-            f"The record of this run would hold more than {MAX_RECORDED:,} numbers, which is the limit. "
-            "Record fewer starts or fewer steps, or leave out the trajectory."
-        )
+    members: Tensor
+    states: Tensor
+    time: int
+    phases: int
 
 
 class Simulation:
-    """A batch of runs, with the states in the columns of `state`. Members that are proved fixed leave the batch.
+    """A batch of runs from the starts `x`, (B, n). Members that are proved fixed leave the batch.
 
-    A step is sure if the bounds show that it would go the same way at every later time of its phase. Only sure
-    steps count towards a fixed point or a cycle, which is found by Brent's method.
+    Attributes:
+        t: the present time.
+        state: after `run`, the states, (n, B).
+        period: (B,); 0 until it is proved. It is a multiple of the sweep, which `least_periods` may lower.
+        changed: after `run`, the time at which each member took its present state, (B,).
+        stretches: the history, if it is recorded.
+        sweeps: the neurons of each sweep of a random order.
     """
 
     def __init__(self, timeline: Timeline, x: Tensor, order: Order, t0: int, record: bool = False) -> None:
-        self.timeline, self.order, self.t0, self.t = timeline, order, t0, t0
+        self.timeline = timeline
+        self.order = order
+        self.t0 = self.t = t0
         self.bounds: FieldBounds | None = timeline.bounds(t0)
         self.state = x.T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         self.period = torch.zeros(len(x), dtype=torch.long, device=x.device)
-        #: For each member, the time at which it took its present state.
         self.changed = torch.full_like(self.period, t0)
         self.stretches: list[Stretch] | None = [] if record else None
-        #: The neurons of each sweep of a random order.
         self.sweeps: list[Tensor] = []
-        self._proofs: list[tuple[Tensor, Tensor, int, int]] = []
+        self._returns: list[_Return] = []
+        # The members that still run, and for each its state, its last change and since when its steps have been sure.
         self._active = torch.arange(len(x), device=x.device)
-        self._x, self._changed, self._doubt = self.state.clone(), self.changed.clone(), self.changed.clone()
+        self._x = self.state.clone()
+        self._changed = self.changed.clone()
+        self._sure_since = self.changed.clone()
 
     def budget(self) -> int:
         """The default limit of time steps."""
-        bounds, length, n = self.bounds, self.order.length, self.timeline.neurons
-        if bounds is None:
-            return int(max(min(BLIND_SWEEPS * length, self.timeline.end + 1 - self.t0), 1))
-        certain = bounds.frame is not None and n <= 16 and not self.order.random
-        return max(bounds.start - self.t0, 0) + length * (4 * 2**n + 4 if certain else SWEEPS)
+        if self.bounds is None:
+            defined = self.timeline.end + 1 - self.t0
+            return int(max(min(BLIND_SWEEPS * self.order.length, defined), 1))
+        sweeps = SWEEPS
+        if self.bounds.frame is not None and self.timeline.neurons <= MAX_ALWAYS_DECIDED and not self.order.random:
+            # The way to a cycle and the cycle each have at most 2ⁿ states, and doubling at most doubles both.
+            sweeps = 4 * (2**self.timeline.neurons + 1)
+        return max(self.bounds.start - self.t0, 0) + sweeps * self.order.length
 
     def run(self, steps: int, exactly: bool) -> "Simulation":
         """Take `steps` time steps; fewer, unless `exactly`, once every member's period is known."""
-        stop, length = self.t0 + steps, self.order.length
-        anchor, anchored, window = self._x, self.t, 0
+        stop = self.t0 + steps
+        anchor = _Anchor(self._x, self.t, window=0)
         with torch.autocast(self.state.device.type, enabled=False):
             for neurons in self.order.sweeps():
                 if self.t >= stop:
                     break
-                if self.t >= anchored + window:
-                    if self.bounds is not None and self.bounds.frame is None and self.t > self.bounds.start:
-                        self.bounds = self.timeline.bounds(self.t)
-                    waiting = self.bounds is not None and self.t < self.bounds.start
-                    anchor, anchored, window = self._x, self.t, 0 if waiting else max(2 * window, 2 * length)
+                if self.t >= anchor.time + anchor.window:
+                    self._tighten_bounds()
+                    anchor = self._next_anchor(anchor)
                 if self.order.random and neurons is not None:
                     self.sweeps.append(neurons)
-                complete = stop - self.t >= length
-                self._sweep(neurons, min(length, stop - self.t))
-                if self.bounds is not None and complete and len(self._active):
-                    anchor = self._conclude(self.bounds, anchor, anchored)
-                    idle = not len(self._active) and self.stretches is None and not self.order.random
-                    if self.period.all() and (idle or not exactly):
-                        break
-        self.t = stop if exactly else self.t
-        self.state[:, self._active], self.changed[self._active] = self._x.float(), self._changed
+                length = min(self.order.length, stop - self.t)
+                self._sweep(neurons, length)
+                if self.bounds is None or length < self.order.length or not len(self._active):
+                    continue
+                fixed = self._proved_fixed(self.bounds)
+                self._note_returns(self.bounds, anchor)
+                anchor = self._retire(fixed, anchor)
+                if self.period.all() and (not exactly or self._is_idle()):
+                    break
+        if exactly:
+            self.t = stop
+        self.state[:, self._active] = self._x.float()
+        self.changed[self._active] = self._changed
         return self
 
     def least_periods(self) -> Tensor:
         """`period`, lowered where the state comes back before the order or the phase of the weights does."""
-        if not self._proofs or (len(self.order.cuts) == 1 and all(phases == 1 for *_, phases in self._proofs)):
+        one_phase = all(seen.phases == 1 for seen in self._returns)
+        if not self._returns or (one_phase and not self.order.repeats_neurons):
             return self.period
         period = self.period.clone()
-        for members, states, t, _ in self._proofs:
-            period[members] = least_periods(self.timeline, self.order, t, states.T, period[members])
+        for members, states, time, _ in self._returns:
+            period[members] = least_periods(self.timeline, self.order, time, states.T, period[members])
         return period
 
+    def _is_idle(self) -> bool:
+        """Whether further steps would change nothing and record nothing."""
+        return not len(self._active) and self.stretches is None and not self.order.random
+
+    def _tighten_bounds(self) -> None:
+        if self.bounds is not None and self.bounds.frame is None and self.t > self.bounds.start:
+            self.bounds = self.timeline.bounds(self.t)
+
+    def _next_anchor(self, anchor: _Anchor) -> _Anchor:
+        """The window starts to grow only when the bounds begin, since nothing before that can be proved."""
+        if self.bounds is not None and self.t < self.bounds.start:
+            return _Anchor(self._x, self.t, window=0)
+        return _Anchor(self._x, self.t, window=2 * max(anchor.window, self.order.length))
+
     def _sweep(self, neurons: Tensor | None, length: int) -> None:
+        """The first `length` time steps of a sweep, in stretches that are as long as the weights allow."""
         begun = self.t
         while (done := self.t - begun) < length:
-            end = min(self.order.cuts[bisect.bisect(self.order.cuts, done)], length)
-            part = None if neurons is None else neurons[done:end]
+            next_cut = self.order.cuts[bisect.bisect(self.order.cuts, done)]
+            part = None if neurons is None else neurons[done : min(next_cut, length)]
             if len(self._active):
                 part = self._advance(part)
             self.t += 1 if part is None else len(part)
@@ -134,49 +156,88 @@ class Simulation:
 
     def _advance(self, neurons: Tensor | None) -> Tensor | None:
         """Update as many of `neurons` as see the same network, and return those."""
-        t, x, bounds = self.t, self._x, self.bounds
-        foreseen = bounds if bounds is not None and t >= bounds.start else None
-        frame = foreseen and foreseen.frame
-        if neurons is not None and frame is None:
-            until = t + 1 if foreseen else min(self.timeline.until(t), bounds.start if bounds else math.inf)
-            neurons = neurons[: int(min(until - t, len(neurons)))]
+        bounds = self.bounds if self.bounds is not None and self.t >= self.bounds.start else None
+        if neurons is not None:
+            neurons = neurons[: int(min(self._steps_alike(), len(neurons)))]
         if neurons is not None and len(neurons) > 1:
-            new = update_in_turn(frame or self.timeline.frame(t), x, neurons)
-            turn = new.new_zeros(len(x), 1)
-            turn[neurons.to(x.device), 0] = torch.arange(1, len(neurons) + 1, dtype=new.dtype, device=x.device)
-            last = (new - x).abs_().mul_(turn).amax(0).long() // 2
+            new, last_flip = self._update_several(neurons, bounds)
         else:
-            rows = ALL if neurons is None else slice(int(neurons[0]), int(neurons[0]) + 1)
-            signs = foreseen.signs(x, t, rows) if foreseen else self.timeline.frame(t, rows).signs(x)
-            if foreseen and frame is None and not signs.all():
-                self._doubt[(signs == 0).any(0)] = t + 1
-                signs = torch.where(signs == 0, self.timeline.frame(t, rows).signs(x), signs)
-            last = (signs - x[rows]).abs_().amax(0).long() // 2
-            new = signs if neurons is None else x.slice_scatter(signs.to(x.dtype), 0, rows.start, rows.stop)
-        if not foreseen:
-            self._doubt.fill_(t + (1 if neurons is None else len(neurons)))
-        self._x, self._changed = new, torch.where(last > 0, t + last, self._changed)
+            new, last_flip = self._update_once(neurons, bounds)
+        if bounds is None:
+            self._sure_since.fill_(self.t + (1 if neurons is None else len(neurons)))
+        self._x = new
+        self._changed = torch.where(last_flip > 0, self.t + last_flip, self._changed)
         return neurons
 
-    def _conclude(self, bounds: FieldBounds, anchor: Tensor, anchored: int) -> Tensor:
-        """Record the periods that are now proved, and return the anchors of the members that stay."""
-        x, lag = self._x, self.t - anchored
-        fixed = self.t - torch.maximum(self._changed, self._doubt) >= math.lcm(self.order.length, bounds.phases)
-        if self.order.random:
-            for phase in range(bounds.phases if bounds.frame is None else 0):
-                fixed &= (bounds.signs(x, phase) == x).all(0)
-        elif lag % bounds.phases == 0:
-            back = ((x - anchor).abs_().amax(0) == 0) & (self._doubt <= anchored) & (self._changed > anchored)
-            if (back := back & (self.period[self._active] == 0)).any():
-                self.period[self._active[back]] = lag
-                self._proofs.append((self._active[back], x[:, back], self.t, bounds.phases))
+    def _steps_alike(self) -> float:
+        """For how many time steps from now one constant network can stand for the moving one."""
+        if self.bounds is None:
+            return self.timeline.until(self.t) - self.t
+        if self.t < self.bounds.start:
+            return min(self.timeline.until(self.t), self.bounds.start) - self.t
+        return 1 if self.bounds.frame is None else math.inf
+
+    def _update_several(self, neurons: Tensor, bounds: FieldBounds | None) -> tuple[Tensor, Tensor]:
+        """The states after serial steps, and for each member the last step, from 1, that flipped a neuron, or 0."""
+        x = self._x
+        frame = (bounds and bounds.frame) or self.timeline.frame(self.t)
+        new = update_in_turn(frame, x, neurons)
+        turn = new.new_zeros(len(x), 1)
+        turn[neurons.to(x.device), 0] = torch.arange(1, len(neurons) + 1, dtype=new.dtype, device=x.device)
+        # A flip changes a neuron by 2.
+        return new, (new - x).abs_().mul_(turn).amax(0).long() // 2
+
+    def _update_once(self, neuron: Tensor | None, bounds: FieldBounds | None) -> tuple[Tensor, Tensor]:
+        """The states after one step of one neuron or of all, and for each member 1 if that flipped any, else 0."""
+        x, t = self._x, self.t
+        rows = ALL if neuron is None else slice(int(neuron[0]), int(neuron[0]) + 1)
+        signs = bounds.signs(x, t, rows) if bounds else self.timeline.frame(t, rows).signs(x)
+        if bounds and bounds.frame is None and not signs.all():
+            # Where the bounds leave a sign open, the present weights decide it, and the step is not sure.
+            undecided = signs == 0
+            self._sure_since[undecided.any(0)] = t + 1
+            signs = torch.where(undecided, self.timeline.frame(t, rows).signs(x), signs)
+        flipped = (signs - x[rows]).abs_().amax(0).long() // 2
+        new = signs if neuron is None else x.slice_scatter(signs.to(x.dtype), 0, rows.start, rows.stop)
+        return new, flipped
+
+    def _proved_fixed(self, bounds: FieldBounds) -> Tensor:
+        """The active members whose every neuron has surely stayed in every phase in which it is updated."""
+        quiet = self.t - torch.maximum(self._changed, self._sure_since)
+        fixed = quiet >= math.lcm(self.order.length, bounds.phases)
+        if self.order.random and bounds.frame is None:
+            # A random order may update any neuron in any phase.
+            for phase in range(bounds.phases):
+                fixed &= (bounds.signs(self._x, phase) == self._x).all(0)
+        return fixed
+
+    def _note_returns(self, bounds: FieldBounds, anchor: _Anchor) -> None:
+        """A member that has left its anchor and come back by sure steps, in the same phase, is on a cycle."""
+        lag = self.t - anchor.time
+        if self.order.random or lag % bounds.phases:
+            return
+        back = (self._x - anchor.states).abs_().amax(0) == 0
+        back &= (self._sure_since <= anchor.time) & (self._changed > anchor.time)
+        back &= self.period[self._active] == 0
+        if back.any():
+            members = self._active[back]
+            self.period[members] = lag
+            self._returns.append(_Return(members, self._x[:, back], self.t, bounds.phases))
+
+    def _retire(self, fixed: Tensor, anchor: _Anchor) -> _Anchor:
+        """Take the `fixed` members out of the batch, and return the anchor of the others."""
         if not fixed.any():
             return anchor
-        gone, staying = self._active[fixed], (~fixed).nonzero()[:, 0]
-        self.state[:, gone], self.changed[gone], self.period[gone] = x[:, fixed].float(), self._changed[fixed], 1
-        self._active, self._changed, self._doubt = self._active[staying], self._changed[staying], self._doubt[staying]
-        self._x = x.index_select(1, staying)
-        return anchor.index_select(1, staying)
+        leaving = self._active[fixed]
+        self.state[:, leaving] = self._x[:, fixed].float()
+        self.changed[leaving] = self._changed[fixed]
+        self.period[leaving] = 1
+        staying = (~fixed).nonzero()[:, 0]
+        self._active = self._active[staying]
+        self._changed = self._changed[staying]
+        self._sure_since = self._sure_since[staying]
+        self._x = self._x.index_select(1, staying)
+        return anchor._replace(states=anchor.states.index_select(1, staying))
 
 
 def least_periods(timeline: Timeline, order: Order, t: int, states: Tensor, periods: Tensor) -> Tensor:
@@ -184,9 +245,12 @@ def least_periods(timeline: Timeline, order: Order, t: int, states: Tensor, peri
     periods = periods.clone()
     for period in periods[periods > 1].unique().tolist():
         members = (periods == period).nonzero()[:, 0]
-        for chunk in members.split(max(2**24 // (period * states.shape[1]), 1)):
+        # From the largest down, so that the least one that fits is written last.
+        divisors = [divisor for divisor in range(period // 2, 1, -1) if period % divisor == 0]
+        for chunk in members.split(max(REPLAY_ENTRIES // (period * states.shape[1]), 1)):
             replay = Simulation(timeline, states[chunk], order, t, record=True).run(period - 1, exactly=True)
             cycle = trajectory(states[chunk].T, replay.stretches or [], torch.int8)
-            for divisor in (d for d in range(period // 2, 1, -1) if period % d == 0):
-                periods[chunk[(cycle == cycle.roll(divisor, 0)).all(2).all(0)]] = divisor
+            for divisor in divisors:
+                repeats = (cycle == cycle.roll(divisor, 0)).all(2).all(0)
+                periods[chunk[repeats]] = divisor
     return periods

@@ -11,6 +11,14 @@ from torchznn.core.errors import InputError
 from torchznn.core.tensors import as_tensor, choice, count
 from torchznn.hopfield.weights.exact import Frame
 
+#: The neurons in a block of serial updates. A wider block needs fewer products, and more rounds of iteration.
+WIDE_BLOCK = 128
+NARROW_BLOCK = 64
+#: Up to this many members, a batch takes wide blocks.
+SMALL_BATCH = 16
+#: Between these sizes, a dot product compares signs faster than torch.equal, and in float32 still exactly.
+DOT_PRODUCT_SIZES = (2048, 2**24)
+
 
 class Order:
     """A checked mode and order. A sweep is one pass through the order, or one parallel step.
@@ -22,19 +30,32 @@ class Order:
     """
 
     def __init__(self, size: int, mode: str, order: Any = None, seed: int = 0) -> None:
-        self.mode, self.seed = choice(mode, "mode", ("serial", "parallel")), count(seed, "seed", 0)
+        self.mode = choice(mode, "mode", ("serial", "parallel"))
+        self.seed = count(seed, "seed", 0)
         self.parallel = mode == "parallel"
         if self.parallel and order is not None:
             raise InputError('Parallel mode updates all neurons at once and takes no order; use mode="serial".')
-        self.random = isinstance(order, str) and bool(choice(order, "An order given by name", ["random"])) and size > 1
+        if isinstance(order, str):
+            choice(order, "An order given by name", ["random"])
+        self.random = isinstance(order, str) and size > 1
         self.neurons: Tensor | None = None
         self.length = 1 if self.parallel else size
         self.cuts = [self.length]
         if order is not None and not isinstance(order, str):
             self.neurons = _checked(order, size)
-            self.length, self.cuts = len(self.neurons), _cuts(self.neurons.tolist())
+            self.length = len(self.neurons)
+            self.cuts = _cuts(self.neurons.tolist())
         elif not self.parallel and not self.random:
             self.neurons = torch.arange(size, device="cpu")
+
+    @property
+    def repeats_neurons(self) -> bool:
+        """Whether a sweep updates some neuron twice. A cycle may then be shorter than a sweep."""
+        return len(self.cuts) > 1
+
+    def updates(self) -> list[int | None]:
+        """The neuron of each time step in a sweep of a definite order; None is all at once."""
+        return [None] if self.neurons is None else self.neurons.tolist()
 
     def sweeps(self) -> Iterator[Tensor | None]:
         """The neurons of each sweep."""
@@ -76,7 +97,7 @@ def update_in_turn(frame: Frame, x: Tensor, neurons: Tensor) -> Tensor:
     first = int(neurons[0])
     consecutive = bool((neurons.diff() == 1).all())
     neurons = neurons.to(x.device)
-    width = 128 if x.shape[1] <= 16 else 64
+    width = WIDE_BLOCK if x.shape[1] <= SMALL_BATCH else NARROW_BLOCK
     for start in range(0, len(neurons), width):
         stop = min(start + width, len(neurons))
         block = slice(first + start, first + stop) if consecutive else neurons[start:stop]
@@ -86,6 +107,7 @@ def update_in_turn(frame: Frame, x: Tensor, neurons: Tensor) -> Tensor:
         if _equal(new, old):
             continue
         earlier = rows[:, block].tril(-1)
+        # Take out what the earlier neurons of the block gave with their old values, and put in their new ones.
         fields.addmm_(earlier, old, alpha=-1)
         while not _equal(new, again := torch.addmm(fields, earlier, new).sign_()):
             new = again
@@ -94,7 +116,6 @@ def update_in_turn(frame: Frame, x: Tensor, neurons: Tensor) -> Tensor:
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    # torch.equal is not vectorised; a dot product of signs is, and is exact below 2²⁴ entries.
-    if 2048 < a.numel() < 2**24:
+    if DOT_PRODUCT_SIZES[0] < a.numel() < DOT_PRODUCT_SIZES[1]:
         return float(a.flatten() @ b.flatten()) == a.numel()
     return torch.equal(a, b)

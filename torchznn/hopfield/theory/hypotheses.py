@@ -1,4 +1,9 @@
-"""The definitions and theorems of the paper on time-varying weights, checked as it states them."""
+"""The definitions and theorems of the paper on time-varying weights, checked as it states them.
+
+The paper is "Stability Analysis of Discrete Hopfield Neural Networks with the Nonnegative Definite Monotone Increasing
+Weight Function Matrix". Each of its classes of matrices is a convex cone. So W(t) lies in one at all times if the first
+few samples do, and if all later values are sums, with factors of at least zero, of matrices that do.
+"""
 
 import functools
 import math
@@ -14,19 +19,23 @@ from torchznn.core.results.base import Result
 from torchznn.core.results.certificate import Certificate
 from torchznn.core.results.plotting import panels
 from torchznn.hopfield.theory.matrix_classes import CLASSES, symmetric
-from torchznn.hopfield.weights.asymptotics import range_of
-from torchznn.hopfield.weights.exact import ExactWeights, Rounded
-from torchznn.hopfield.weights.schedules import Schedule, merge
+from torchznn.hopfield.weights.exact import TINY, ExactWeights, Rounded
+from torchznn.hopfield.weights.schedules import Schedule, subtract
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+#: The times that are checked one by one before the terms of a formula take over.
 SAMPLES = 16
+#: The limit of the thresholds is judged from this time on, when most steps and kinks lie behind.
+LATE = 2**20
 
 Check = Callable[[Tensor], Certificate]
+# From the worst to the best.
 _VERDICTS = ("refuted", "unknown", "certified")
 _HOLDS = Certificate("certified", "It holds at every time.")
+# Definition 2.k gives the class, and 2.(k + 1) its increasing kind.
 _NUMBERS = {"column dominant": 1, "row dominant": 1, "NND": 3, "weakly NND": 5, "strongly NND": 7}
 
 
@@ -90,10 +99,11 @@ class _Matrices:
     """A matrix function from t0 on: samples up to a horizon, and its terms from there."""
 
     def __init__(self, weights: Schedule, t0: int) -> None:
-        self.weights, self.t0 = weights, t0
+        self.weights = weights
+        self.t0 = t0
         known = max(weights.known_from or 0, t0)
-        self.horizon = known if math.isinf(weights.until(known)) else known + SAMPLES
-        self.horizon = int(min(self.horizon, weights.signal.span[1] - 1))
+        horizon = known if math.isinf(weights.until(known)) else known + SAMPLES
+        self.horizon = int(min(horizon, weights.signal.span[1] - 1))
 
     def _times(self) -> Iterable[int]:
         t = self.t0
@@ -102,12 +112,13 @@ class _Matrices:
             t = int(min(self.weights.until(t), self.horizon + 1))
 
     def samples(self, increments: bool) -> Iterable[tuple[str, int, Rounded]]:
+        """The name, the time and the value of each distinct W(t), or of each W(t + 1) − W(t)."""
         for t in self._times():
             if not increments:
                 yield "W", t, self.weights.at(t)
             elif (change := self.weights.until(t)) <= self.horizon + 1:
-                before = self.weights.at(t).times(-1)
-                yield "ΔW", int(change) - 1, before.plus(self.weights.at(int(change))).cleaned()
+                before = self.weights.at(t)
+                yield "ΔW", int(change) - 1, self.weights.at(int(change)).minus(before).cleaned()
 
     def terms(self, increments: bool) -> list[Rounded] | None:
         """Matrices of which every later value is a combination with factors of at least zero."""
@@ -116,15 +127,17 @@ class _Matrices:
         if math.isinf(self.weights.until(self.horizon)):
             return []
         # Powers of t − horizon + 1 leave more room than powers of t: (t − 3)² has only positive coefficients in them.
-        found, shift = [], self.horizon - 1
+        shift = self.horizon - 1
+        found = []
         for parity in range(2):
             terms = self.weights.terms(1, parity, shift)
             if increments:
-                later = self.weights.terms(1, parity, shift + 1)
-                terms = merge([*later.items(), *((term, value.times(-1)) for term, value in terms.items())])
-            for term, value in terms.items():
-                bounds = range_of(term)
-                found += [value] * (bounds.high > 0) + [value.times(-1)] * (bounds.low < 0)
+                terms = subtract(self.weights.terms(1, parity, shift + 1), terms)
+            for term, coefficient in terms.items():
+                if term.range.high > 0:
+                    found.append(coefficient)
+                if term.range.low < 0:
+                    found.append(coefficient.times(-1))
         return found
 
     def sampled(self, check: Check, increments: bool) -> Certificate:
@@ -149,7 +162,7 @@ class _Matrices:
     def increasing(self, check: Check) -> Certificate:
         """W(t0) and the increments are enough, since the class is a cone."""
         first = self.first(check)
-        return first if first.verdict == "refuted" else _both([first, self.always(check, True)])
+        return first if first.verdict == "refuted" else _both([first, self.always(check, increments=True)])
 
     def first(self, check: Check) -> Certificate:
         entry = check(ExactWeights(self.weights.at(self.t0)).matrix())
@@ -162,7 +175,7 @@ def _remembering(check: Check) -> Check:
     seen: list[tuple[Tensor, Certificate]] = []
 
     def remembered(matrix: Tensor) -> Certificate:
-        shape = matrix / matrix.abs().max().clamp(min=1e-300)
+        shape = matrix / matrix.abs().max().clamp(min=TINY)
         if not (seen and torch.equal(seen[0][0], shape)):
             seen[:] = [(shape, check(matrix))]
         return seen[0][1]
@@ -184,44 +197,56 @@ def _can_be_split(matrix: Tensor) -> Certificate:
 
 
 def _converges(thresholds: Schedule, t0: int) -> Certificate:
+    """The thresholds converge if they do at even times, and if their difference from those at odd times vanishes."""
     if thresholds.known_from is not None:
-        start = max(thresholds.known_from, t0, 2**20)
+        start = max(thresholds.known_from, t0, LATE)
         even, odd = (
-            {term: value for term, value in thresholds.terms(start, parity).items() if term[0] >= 0}
+            {term: value for term, value in thresholds.terms(start, parity).items() if term.power >= 0}
             for parity in (0, 1)
         )
-        gap = merge([*even.items(), *((term, value.times(-1)) for term, value in odd.items())])
-        if all(range_of(term).converges for term in even) and all(_vanishes(term) for term in gap):
+        if all(term.range.converges for term in even) and all(term.range.vanishes for term in subtract(even, odd)):
             return _HOLDS
-        if all(not factors for _, factors in even | odd):
+        # Plain powers of t are known exactly, so for them the test above is necessary too.
+        if not any(term.factors for term in even | odd):
             return Certificate("refuted", "The thresholds do not converge.")
     return Certificate("unknown", "Nothing shows that the thresholds converge.")
 
 
-def _vanishes(term: tuple) -> bool:
-    bounds = range_of(term)
-    return bounds.converges and (bounds.power < 0 or max(-bounds.low, bounds.high) <= 1e-99)
+def _theorem_3_2(matrices: _Matrices, check: Check) -> Certificate:
+    """W(t0) and each increment are symmetric or in the class, and in the end the increments are in the class."""
+    lenient = functools.partial(_symmetric_or, check)
+    first = matrices.first(lenient)
+    early = matrices.sampled(lenient, increments=True)
+    return _both([first, early, matrices.in_the_end(check, increments=True)])
+
+
+def _theorem_3_3(
+    matrices: _Matrices, checks: dict[str, Check], increasing: dict[str, Certificate], split: list[Schedule] | None
+) -> Certificate:
+    """The weights are a sum of three increasing parts, one of each class."""
+    classes = ("strongly NND", "column dominant", "row dominant")
+    if split is not None:
+        parts = zip(split, classes, strict=True)
+        return _both(_Matrices(part, matrices.t0).increasing(checks[name]) for part, name in parts)
+    if alone := _either(increasing[name] for name in classes):
+        return alone
+    return _both([matrices.increasing(_can_be_split), Certificate("unknown", "Give split=(W, U, O) to check one.")])
 
 
 def check_hypotheses(weights: Schedule, thresholds: Schedule, t0: int, split: list[Schedule] | None) -> Hypotheses:
-    matrices, checks = _Matrices(weights, t0), {name: _remembering(check) for name, check in CLASSES.items()}
-    definitions, increasing = {}, {}
+    matrices = _Matrices(weights, t0)
+    checks = {name: _remembering(check) for name, check in CLASSES.items()}
+    increasing = {}
+    definitions = {}
     for name, check in checks.items():
         increasing[name] = matrices.increasing(check)
+        # A certificate is true only if it is certified, and increasing weights are always in their class.
         definitions[f"2.{_NUMBERS[name]} {name}"] = increasing[name] or matrices.always(check)
         definitions[f"2.{_NUMBERS[name] + 1} {name}, increasing"] = increasing[name]
-    settles, theorems = _converges(thresholds, t0), {}
+    settles = _converges(thresholds, t0)
+    theorems = {}
     for part, mode, name in ((1, "serial", "weakly NND"), (2, "parallel", "strongly NND")):
         theorems[f"3.1({part}) {mode}"] = _both([increasing[name], settles])
-        lenient = functools.partial(_symmetric_or, checks[name])
-        early = [matrices.first(lenient), matrices.sampled(lenient, True)]
-        theorems[f"3.2({part}) {mode}"] = _both([*early, matrices.in_the_end(checks[name], True), settles])
-    parts = ("strongly NND", "column dominant", "row dominant")
-    if split is not None:
-        third = _both(_Matrices(part, t0).increasing(checks[name]) for part, name in zip(split, parts, strict=True))
-    elif not (third := _either(increasing[name] for name in parts)):
-        third = _both(
-            [matrices.increasing(_can_be_split), Certificate("unknown", "Give split=(W, U, O) to check one.")]
-        )
-    theorems["3.3 parallel"] = third
+        theorems[f"3.2({part}) {mode}"] = _both([_theorem_3_2(matrices, checks[name]), settles])
+    theorems["3.3 parallel"] = _theorem_3_3(matrices, checks, increasing, split)
     return Hypotheses(dict(sorted(definitions.items())), dict(sorted(theorems.items())))

@@ -14,7 +14,14 @@ from torchznn.core.results.certificate import Certificate
 from torchznn.hopfield.weights.exact import EPS
 
 MAX_ENUMERATED = 20
+#: The dimension that the sum of a column or of a row runs along.
+COLUMNS = 0
+ROWS = 1
+# A search for pᵀWp < 0 starts from this many of the lowest eigenvectors.
 _DESCENT_STARTS = 16
+# The enumeration takes this many first and second halves of p at a time, whose values fit in a processor's cache.
+_FIRST_HALVES = 128
+_SECOND_HALVES = 1024
 
 
 def _diagonal_at_least(matrix: Tensor, needed: Tensor, what: str) -> Certificate:
@@ -25,7 +32,7 @@ def _diagonal_at_least(matrix: Tensor, needed: Tensor, what: str) -> Certificate
 
 
 def others(matrix: Tensor, dim: int) -> Tensor:
-    """The absolute sums of the columns (dim 0) or the rows (dim 1), without the diagonal."""
+    """The absolute sums of the COLUMNS or the ROWS, without the diagonal."""
     return matrix.abs().fill_diagonal_(0).sum(dim)
 
 
@@ -42,7 +49,9 @@ def symmetric(matrix: Tensor) -> bool:
 
 
 def dominant(matrix: Tensor, dim: int, factor: float) -> Certificate:
-    what = f"{'half ' * (factor != 1)}the absolute sum of the rest of its {'row' if dim else 'column'}"
+    """Whether each diagonal entry is at least `factor`, 1 or ½, times the rest of its column or row."""
+    share = "" if factor == 1 else "half "
+    what = f"{share}the absolute sum of the rest of its {'row' if dim == ROWS else 'column'}"
     return _diagonal_at_least(matrix, factor * others(matrix, dim), what)
 
 
@@ -55,20 +64,27 @@ def strongly_nonnegative(matrix: Tensor, limit: int = MAX_ENUMERATED) -> Certifi
 
 
 def nonnegative(matrix: Tensor, limit: int = MAX_ENUMERATED, name: str = "W") -> Certificate:
-    """Whether pᵀWp ≥ 0 for all p in {−2, 0, 2}ⁿ, by enumeration if need be up to `limit` neurons."""
-    form, n = matrix + matrix.T, len(matrix)
+    """Whether pᵀWp ≥ 0 for all p in {−2, 0, 2}ⁿ, by enumeration if need be up to `limit` neurons.
+
+    That is weaker than semidefinite, and hard to decide, so cheap proofs and cheap searches for a witness go first.
+    They work on the form S = W + Wᵀ and on p in {−1, 0, 1}ⁿ.
+    """
+    form = matrix + matrix.T
+    n = len(matrix)
 
     def refuted(p: Tensor) -> Certificate:
+        # Adding zero turns −0 into 0.
         return Certificate("refuted", f"pᵀ{name}p < 0 for the vector p of the witness.", {"p": 2 * p + 0.0})
 
-    if dominant(form, 1, 1.0):
+    if dominant(form, ROWS, 1.0):
         return Certificate("certified", f"The symmetric part of {name} is diagonally dominant.")
     if (p := _descend(form, _best_pair(form)[:, None])) is not None:
         return refuted(p)
     values, vectors = torch.linalg.eigh(form)
     lowest = float(values[0] - n * EPS * values.abs().max())
     # A whole-numbered form that stays above −1 is never negative, however singular the matrix is.
-    if lowest >= 0 or (lowest * n > -1 and torch.equal(form, form.round())) or _definite_after_scaling(form):
+    whole_and_above_minus_one = lowest * n > -1 and torch.equal(form, form.round())
+    if lowest >= 0 or whole_and_above_minus_one or _definite_after_scaling(form):
         return Certificate("certified", f"The symmetric part of {name} is positive semidefinite.")
     directions = vectors[:, :_DESCENT_STARTS]
     large = directions.abs() > directions.abs().amax(0) / 2
@@ -94,6 +110,7 @@ def _definite_after_scaling(form: Tensor) -> bool:
 
 
 def _best_pair(form: Tensor) -> Tensor:
+    """The p with one or two entries that are not zero which makes pᵀSp least."""
     diagonal = form.diagonal()
     pairs = diagonal + diagonal[:, None] - 2 * form.abs()
     pairs.diagonal().copy_(diagonal)
@@ -105,25 +122,29 @@ def _best_pair(form: Tensor) -> Tensor:
 
 
 def _descend(form: Tensor, p: Tensor) -> Tensor | None:
-    """A vector with pᵀSp < 0, by changing one entry at a time of the columns of `p`."""
-    diagonal, columns = form.diagonal()[:, None], torch.arange(p.shape[1], device=p.device)
-    pull = form @ p
+    """A vector with pᵀSp < 0, by greedy coordinate descent from each column of `p`."""
+    diagonal = form.diagonal()[:, None]
+    columns = torch.arange(p.shape[1], device=p.device)
+    Sp = form @ p
     for _ in range(len(form)):
-        if (p * pull).sum(0).min() < 0:
+        if (p * Sp).sum(0).min() < 0:
             break
-        rest = pull - diagonal * p
+        # As a function of entry i alone, the form is s_ii·p_i² + 2·rest_i·p_i plus a constant.
+        rest = Sp - diagonal * p
         best = -rest.sign() * (2 * rest.abs() > diagonal)
-        gains, rows = ((best - p) * (2 * rest + diagonal * (best + p))).min(0)
-        if gains.min() >= 0:
+        changes_of_form = (best - p) * (2 * rest + diagonal * (best + p))
+        steepest, rows = changes_of_form.min(0)
+        if steepest.min() >= 0:
             break
-        change = (best - p)[rows, columns] * (gains < 0)
+        change = (best - p)[rows, columns] * (steepest < 0)
         p[rows, columns] += change
-        pull += form[:, rows] * change
+        Sp += form[:, rows] * change
     value, column = (p * (form @ p)).sum(0).min(0)
     return p[:, column] if value < 0 else None
 
 
 def _ternary(size: int, like: Tensor) -> Tensor:
+    """Every vector of −1, 0 and 1, (3^size, size). The second half is the first with the signs turned."""
     codes = torch.arange(3**size, device=like.device)
     return (codes[:, None] // 3 ** torch.arange(size, device=like.device) % 3 - 1).to(like.dtype)
 
@@ -131,12 +152,15 @@ def _ternary(size: int, like: Tensor) -> Tensor:
 def _enumerate(form: Tensor) -> Tensor | None:
     """Split p = (a, b): the form at all pairs is one matrix product, and −p need not be tried."""
     half = len(form) // 2
-    a, b = _ternary(half, form)[: 3**half // 2 + 1], _ternary(len(form) - half, form)
-    own_a, own_b = ((a @ form[:half, :half]) * a).sum(1, True), ((b @ form[half:, half:]) * b).sum(1, True)
+    a = _ternary(half, form)[: 3**half // 2 + 1]
+    b = _ternary(len(form) - half, form)
+    own_a = ((a @ form[:half, :half]) * a).sum(1, True)
+    own_b = ((b @ form[half:, half:]) * b).sum(1, True)
+    # A row of `left` times a row of `right` is 2·aᵀSb + aᵀSa + bᵀSb.
     left = torch.cat([2 * a @ form[:half, half:], own_a, torch.ones_like(own_a)], 1)
     right = torch.cat([b, torch.ones_like(own_b), own_b], 1)
-    for rows, lefts in zip(a.split(128), left.split(128), strict=True):
-        for columns, rights in zip(b.split(1024), right.split(1024), strict=True):
+    for rows, lefts in zip(a.split(_FIRST_HALVES), left.split(_FIRST_HALVES), strict=True):
+        for columns, rights in zip(b.split(_SECOND_HALVES), right.split(_SECOND_HALVES), strict=True):
             if (values := lefts @ rights.T).amin() < 0:
                 i, j = divmod(int(values.argmin()), len(columns))
                 return torch.cat([rows[i], columns[j]])
@@ -145,8 +169,8 @@ def _enumerate(form: Tensor) -> Tensor | None:
 
 #: The paper's classes of matrices. Each is a convex cone.
 CLASSES: dict[str, Callable[[Tensor], Certificate]] = {
-    "column dominant": functools.partial(dominant, dim=0, factor=0.5),
-    "row dominant": functools.partial(dominant, dim=1, factor=0.5),
+    "column dominant": functools.partial(dominant, dim=COLUMNS, factor=0.5),
+    "row dominant": functools.partial(dominant, dim=ROWS, factor=0.5),
     "NND": nonnegative,
     "weakly NND": weakly_nonnegative,
     "strongly NND": strongly_nonnegative,

@@ -6,7 +6,7 @@ import math
 import torch
 
 from torchznn.core.signals.formula import ONE, TIME, Sum, evaluate_term
-from torchznn.hopfield.weights.exact import EPS
+from torchznn.hopfield.weights.exact import CANCELLED, EPS, ROUNDINGS
 
 #: A value, and the size in proportion to which it is rounded.
 Sized = tuple[float, float]
@@ -14,26 +14,30 @@ _ZERO = torch.zeros((), dtype=torch.float64, device="cpu")
 
 
 def _sum(formula: Sum, t: int, known: dict[tuple, Sized]) -> Sized:
+    """A sum that cancels up to rounding is zero. One of whole numbers has no rounding."""
     value = size = 0.0
     whole = True
     for term, weight in formula:
         part, part_size = sized_term(term, t, known)
-        value, size = value + weight.real * part, size + abs(weight) * part_size
+        value += weight.real * part
+        size += abs(weight) * part_size
         whole = whole and part.is_integer() and weight.real.is_integer()
     if whole and size <= 1 / EPS:
         return value, abs(value)
-    return (0.0, 0.0) if abs(value) <= 4 * EPS * size < math.inf else (value, size)
+    return (0.0, 0.0) if abs(value) <= ROUNDINGS * EPS * size < math.inf else (value, size)
 
 
 def _operation(name: str, arguments: list[Sized]) -> Sized:
     (a, a_size), (b, b_size) = arguments[0], arguments[-1]
     if name == "*":
         return a * b, max(a_size * abs(b), abs(a) * b_size)
-    if name in ("floor", "ceil") and math.isfinite(a) and abs(a - round(a)) <= 4 * EPS * a_size:
+    if name in ("floor", "ceil") and math.isfinite(a) and abs(a - round(a)) <= ROUNDINGS * EPS * a_size:
         return float(round(a)), float(abs(round(a)))
-    value = float(evaluate_term((name, *(((ONE, x),) for x, _ in arguments)), _ZERO, {}))
+    constants = [((ONE, argument),) for argument, _ in arguments]
+    value = float(evaluate_term((name, *constants), _ZERO, {}))
     if name in ("sin", "cos", "tan"):
-        return (0.0, 0.0) if abs(value) <= 2 * EPS * a_size else (value, max(abs(value), a_size))
+        # These have a slope of 1 at their zeros, so they take on the absolute error of their argument.
+        return (0.0, 0.0) if abs(value) <= CANCELLED * EPS * a_size else (value, max(abs(value), a_size))
     return value, abs(value)
 
 

@@ -9,9 +9,10 @@ import torch
 from torchznn.core.errors import InputError
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.formula import ONE, Formula, Sum, evaluate_term
-from torchznn.hopfield.weights.asymptotics import CONSTANT, POSITIVE, Term, expand
+from torchznn.hopfield.weights.asymptotics import CONSTANT, Term, expand
 from torchznn.hopfield.weights.exact import ALL, EPS, Rounded
 from torchznn.hopfield.weights.formula_rounding import Sized, sized_term
+from torchznn.hopfield.weights.ranges import POSITIVE
 from torchznn.hopfield.weights.signals import Increments, Scaled, Staged
 
 #: Formulas with more distinct terms than this, counted over all entries, are only sampled.
@@ -20,6 +21,11 @@ MAX_COEFFICIENTS = 2**24
 #: How many times are searched for a pole.
 MAX_SCANNED = 2**20
 
+#: A declaration is compared with the signal at this many times in a row, and then at times that double.
+CHECKS_IN_A_ROW = 32
+CHECKED_DOUBLINGS = range(5, 10)
+
+#: Terms with their coefficients, which are matrices for weights and vectors for thresholds.
 Terms = dict[Term, Rounded]
 
 
@@ -31,9 +37,13 @@ def merge(items: Iterable[tuple[Term, Rounded]]) -> Terms:
     return {term: coefficient for term, coefficient in terms.items() if coefficient.value.any()}
 
 
+def subtract(first: Terms, second: Terms) -> Terms:
+    return merge([*first.items(), *((term, coefficient.times(-1)) for term, coefficient in second.items())])
+
+
 def spot_checks(start: int) -> list[int]:
-    """The times at which a declaration is compared with the signal."""
-    return [*range(start, start + 32), *(start + 2**k + k for k in range(5, 10))]
+    """The times at which a declaration is compared with the signal. Adding k mixes even and odd ones."""
+    return [*range(start, start + CHECKS_IN_A_ROW), *(start + 2**k + k for k in CHECKED_DOUBLINGS)]
 
 
 class Schedule:
@@ -45,7 +55,8 @@ class Schedule:
     declared = False
 
     def __init__(self, signal: Signal, eps: float) -> None:
-        self.signal, self.eps = signal, eps
+        self.signal = signal
+        self.eps = eps
 
     def _sample(self, t: int) -> torch.Tensor:
         times = torch.full((1,), t, dtype=torch.float64, device=self.signal.device)
@@ -71,11 +82,14 @@ class Schedule:
 
     def require_defined(self, start: int, stop: int) -> None:
         """Refuse a formula that has no value at some whole time from `start` to before `stop`."""
-        for formula in (part for part in self.signal.modules() if isinstance(part, Formula) and start < stop):
+        if start >= stop:
+            return
+        for formula in (part for part in self.signal.modules() if isinstance(part, Formula)):
             times = torch.arange(start, min(stop, start + MAX_SCANNED), dtype=torch.float64, device=formula.device)
             for term in formula.terms:
-                if len(bad := times[~evaluate_term(term, times, {}).isfinite()][:1]):
-                    formula.require_finite(bad, formula.values(bad))
+                poles = times[~evaluate_term(term, times, {}).isfinite()]
+                if len(poles):
+                    formula.require_finite(poles[:1], formula.values(poles[:1]))
 
     def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
         """The value at t + shift as a sum of terms, for all t ≥ start ≥ known_from with t mod 2 = parity."""
@@ -83,6 +97,8 @@ class Schedule:
 
 
 class _Stages(Schedule):
+    """A value that changes a known number of times; a constant does so never."""
+
     def __init__(self, signal: Signal, eps: float) -> None:
         super().__init__(signal, eps)
         self.every, stages = (signal.every, signal.stages) if isinstance(signal, Staged) else (1, 0)
@@ -106,6 +122,8 @@ class _Stages(Schedule):
 
 
 class _Increments(_Stages):
+    """Stages that are a running sum, which goes on from the stage that was asked for last."""
+
     signal: Increments
 
     def __init__(self, signal: Increments, eps: float) -> None:
@@ -120,7 +138,8 @@ class _Increments(_Stages):
         done, total, lost = self._cursor
         for increment in self.signal.increments[done:index]:
             change = Rounded.of(increment)
-            before, total = total.value, total.plus(change)
+            before = total.value
+            total = total.plus(change)
             # A compensated sum: its error must not grow with the length of the list.
             added = total.value - before
             lost = lost + (before - (total.value - added)) + (change.value - added)
@@ -129,6 +148,8 @@ class _Increments(_Stages):
 
 
 class _Formulas(Schedule):
+    """Formulas as the sum of their distinct terms, each times a constant matrix in `table`."""
+
     signal: Formula
     known_from = 1
 
@@ -149,6 +170,7 @@ class _Formulas(Schedule):
         table = self.table if rows == ALL else self.table[:, rows]
         size = torch.tensordot(sizes, table.abs(), 1)
         if not size.sum().isfinite():
+            # The signal's own check names the entry that has no value.
             self._sample(t)
         return Rounded(torch.tensordot(basis, table, 1), size, EPS).cleaned()
 
@@ -161,6 +183,8 @@ class _Formulas(Schedule):
 
 
 class _Scaled(Schedule):
+    """A constant matrix times a factor, which has a schedule of its own."""
+
     signal: Scaled
 
     def __init__(self, signal: Scaled, eps: float) -> None:
@@ -180,7 +204,7 @@ class _Scaled(Schedule):
     def factored(self, t: int) -> tuple[int, float]:
         factor, since = float(self.scale.at(t).value), self.signal.positive_from
         # Far out, a positive factor may underflow to zero.
-        if since is not None and t >= since and (factor < 0 or (factor == 0 and t < since + 32)):
+        if since is not None and t >= since and (factor < 0 or (factor == 0 and t < since + CHECKS_IN_A_ROW)):
             raise InputError(f"The scale is declared positive from t = {since}, but it is {factor:.6g} at t = {t}.")
         return 0, factor
 
@@ -195,7 +219,7 @@ class _Scaled(Schedule):
 
     def terms(self, start: int, parity: int, shift: int = 0) -> Terms:
         if self.declared:
-            return merge([((0.0, ((f"scale {id(self.signal)} {shift}", POSITIVE),)), self.matrix)])
+            return merge([(Term.opaque(f"scale {id(self.signal)} {shift}", POSITIVE), self.matrix)])
         factors = self.scale.terms(start, parity, shift)
         return merge((term, self.matrix.times(float(weight.value))) for term, weight in factors.items())
 
