@@ -157,7 +157,7 @@ def test_activations_as_people_write_them():
     assert tz.CliffordHopfield(REAL, [1.0], activation="log(1 + exp(x))", lipschitz=1).lipschitz == 1
 
 
-def test_a_fast_kernel_turns_to_the_stiff_method():
+def test_a_fast_kernel_takes_few_panels():
     """In the limit the kernel looks at the present."""
     net = tz.CliffordHopfield(REAL, [0.0], G=[[[-1.0]]], activation="x", kernel=tz.ExponentialKernel(1e7))
     sol = tz.solve(net, [[1.0]], [0, 2.0])
@@ -178,10 +178,10 @@ def test_a_general_kernel_on_a_hybrid_scale(box):
     assert ours == approx([0, 0.75, 1.5, 1.75 + 1 / 32, 2 + 1 / 32], abs=1e-8)
 
 
-def test_a_large_gain_turns_to_the_stiff_method(example, starts):
+def test_a_large_gain_takes_few_panels(example, starts):
     pair = example("contracting", k1=1e5)
     sol = tz.solve(pair, starts, [0, 0.5, 1.0], rtol=1e-6, atol=1e-9)
-    assert sol.stats["method"] == "radau" and sol.stats["steps"] < 400
+    assert sol.stats["steps"] < 400
     assert_close(sol.states["drive"], tz.solve(pair.network, starts[0], sol.t).y, rtol=0, atol=1e-5)
     assert 1e-6 < sol.residual[1] < 1e-3
 
@@ -233,13 +233,13 @@ def test_precision_follows_the_inputs(example, starts):
 
 @pytest.mark.parametrize("scale", ["real", "discrete"])
 def test_the_history_stays_bounded(example, starts, scale, monkeypatch):
-    spans, add = [], history.History._add
+    spans, add = [], history.History.add
 
-    def spy(self, record, now):
-        add(self, record, now)
-        spans.append(now - self._times[min(2, len(self._times) - 1)])
+    def spy(self, span, values):
+        add(self, span, values)
+        spans.append(span.stop - self._starts[2] if len(self._starts) > 2 else 0)
 
-    monkeypatch.setattr(history.History, "_add", spy)
+    monkeypatch.setattr(history.History, "add", spy)
     tz.solve(example(scale=scale).network, starts[0], [0, 30.0], rtol=1e-3)
     assert len(spans) > 40 and max(spans) <= 0.9 + 1e-9
 
@@ -282,10 +282,10 @@ def test_an_accelerator_agrees_with_the_cpu(example, starts, accelerator):
     [
         ({"A": torch.ones(2, 2, 4)}, r"A has shape \(2, 2, 4\).*Cl\(0, 3\)"),
         ({"C": [1.0, 2.0, 3.0]}, "3 neuron"),
-        ({"C": torch.eye(2)}, "diagonal"),
+        ({"C": torch.ones(2, 2)}, "not diagonal"),
         ({"C": torch.ones(2000)}, "limit of 8,192"),
         ({"k1": [1.0, 2.0, 3.0]}, "k1 must be a number"),
-        ({"leakage_delay": -0.1}, "leakage_delay must be zero or a positive"),
+        ({"leakage_delay": -0.1}, "leakage_delay is -0.1, but it must be 0 or more"),
         ({"delay": -0.1}, "must be 0 or more"),
         ({"delay": "sin(t)", "max_delay": 1}, "must be 0 or more"),
         ({"delay": "t"}, "above max_delay=0.8"),

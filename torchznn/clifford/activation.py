@@ -11,6 +11,7 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.quadrature import like
 from torchznn.core.signals.formula import FUNCTIONS, Formula
+from torchznn.core.tensors import as_tensor
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -39,12 +40,28 @@ class _Written:
         return self.text
 
 
-def as_activation(value: Any) -> Activation:
+def as_activation(value: Any, name: str = "activation") -> Activation:
+    if value is None or value == "tanh":
+        return torch.tanh
     if isinstance(value, str):
         return _Written(value)
     if not callable(value) or isinstance(value, type):
-        raise InputError(f"activation must be a function of a tensor, or a formula in x; got {value!r:.80}.")
+        raise InputError(f"{name} must be a function of a tensor, or a formula in x; got {value!r:.80}.")
     return value
+
+
+def as_slopes(value: Any, name: str, number: tuple[int, int], device: torch.device) -> Tensor | None:
+    """A Lipschitz bound that broadcasts to the shape `number`, (N, dim)."""
+    if value is None:
+        return None
+    slopes = as_tensor(value, name, torch.float64, device, real=True).detach()
+    slopes = slopes[:, None] if slopes.ndim == 1 else slopes
+    if slopes.shape not in [(), (1, 1), (number[0], 1), number] or not (slopes > 0).all():
+        raise InputError(
+            f"{name} must be positive: a number, one for each of the {number[0]} neurons, or {number}; got "
+            f"{slopes.squeeze().tolist()!s:.80}."
+        )
+    return slopes
 
 
 @torch.no_grad()
@@ -62,8 +79,13 @@ def _apply(activation: Activation, x: Tensor) -> Tensor:
     return values
 
 
-def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | None) -> None:
-    """Try the activation on states like `state` (N, dim), and look for two that break the bound."""
+def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | None, name: str = "lipschitz") -> None:
+    """Try the activation on states like `state`, (N, dim) or (N,), and look for two that break the bound `name`."""
+    if activation is torch.tanh and (lipschitz is None or (lipschitz >= 1).all()):
+        return
+    if lipschitz is not None and lipschitz.ndim > state.ndim:
+        lipschitz = lipschitz[:, 0]
+    column = (-1, *[1] * state.ndim)
     random = np.random.default_rng(0)
     if lipschitz is None:
         _apply(activation, like(random.normal(size=(2, *state.shape)), state))
@@ -71,9 +93,9 @@ def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | 
     half = min(max(2**17 // state.numel(), 200), 2000)
     far = np.geomspace(500, 1e9, 24)
     line = np.r_[-far[::-1], np.sinh(np.linspace(-1, 1, 2 * half + 1) * 12) / 200, far]
-    sweep = like(line, state)[:, None, None].expand(-1, *state.shape)
+    sweep = like(line, state).view(column).expand(-1, *state.shape)
     # Half of the coefficients stay put, which exposes an output that depends on another's input.
-    scatter = random.normal(size=(32, *state.shape)) * np.geomspace(0.03, 30, 32)[:, None, None]
+    scatter = random.normal(size=(32, *state.shape)) * np.geomspace(0.03, 30, 32).reshape(column)
     moved = scatter * (1 + random.normal(size=scatter.shape) * (random.random(scatter.shape) < 0.5))
     for a, b in ((like(scatter, state), like(moved, state)), (sweep[:-1], sweep[1:])):
         fa, fb = _apply(activation, a), _apply(activation, b)
@@ -90,4 +112,4 @@ def check_activation(activation: Activation, state: Tensor, lipschitz: Tensor | 
                 if a[i] == b[i]
                 else f"its slope from x = {a[i]:.4g} to {b[i]:.4g} is {((fa - fb) / (a - b))[i].abs():.6g}"
             )
-            raise InputError(f"The activation breaks lipschitz={bound[i]:.6g}: {cause}.")
+            raise InputError(f"The activation breaks {name}={bound[i]:.6g}: {cause}.")

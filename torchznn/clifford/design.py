@@ -17,7 +17,7 @@ from torchznn.clifford.stability.certify import (
     search_alphas,
     shortfall,
 )
-from torchznn.clifford.stability.error_system import ErrorSystem, error_system
+from torchznn.clifford.stability.error_system import ErrorSystem, NoTest, error_system, leakage_range
 from torchznn.clifford.stability.lmi import Multipliers
 from torchznn.clifford.stability.lmi_search import SMOOTHING, Search
 from torchznn.clifford.synchronization import Synchronization
@@ -49,26 +49,43 @@ def design_gains(network: CliffordHopfield, rate: float) -> Synchronization:
     rate = positive(rate, "rate")
     if not isinstance(network, CliffordHopfield):
         raise InputError(f"design_gains takes a tz.CliffordHopfield; got {network!r:.80}.")
-    k2 = -network.C.detach() if network.delays()[0].reach else 0.0
-    system = error_system(network, Synchronization(network, k2=k2).gains)
-    if not np.isfinite(system.lags.factors(rate)).all():
+    try:
+        k2 = _cancelling(network)
+        system = error_system(network, Synchronization(network, k2=k2).gains)
+    except NoTest as obstacle:
+        raise SolverError(f"No gains can be certified. {obstacle}") from None
+    decay = rate + system.impulse_rate
+    if not np.isfinite(system.lags.factors(decay)).all():
         limit = system.lags.moment.limit if system.lags.moment else np.inf
-        cause = f"the kernel itself forgets only at the rate {limit:.4g}" if rate >= limit else "the delay is too long"
+        cause = f"the kernel itself forgets only at the rate {limit:.4g}" if decay >= limit else "the delay is too long"
         raise SolverError(f"No gains are certified at the rate {rate:g}: {cause}. Ask for a lower rate.")
     candidates: list[tuple[np.ndarray, np.ndarray | Multipliers]]
-    candidates = [*_algebraic(system, rate), *_quadratic(system, rate)]
+    candidates = [*_algebraic(system, decay), *_quadratic(system, decay)]
     for k1, witness in sorted(candidates, key=lambda candidate: float(np.linalg.norm(candidate[0]))):
-        pair = Synchronization(network, torch.from_numpy(k1).to(network.C), k2)
+        pair = Synchronization(network, torch.from_numpy(k1).to(network.like), k2)
         pair.design = _prove(error_system(network, pair.gains), witness)
         if pair.design and (pair.design.rate or 0.0) >= rate:
             return pair
     raise SolverError(f"No gains were found for the rate {rate:g}: {_obstacle(system)}")
 
 
+def _cancelling(network: CliffordHopfield) -> torch.Tensor | float:
+    """k2 = −C for the neurons whose leakage is delayed; the middle of its range if C varies."""
+    leakage = network.delays()[0]
+    if not leakage.reach:
+        return 0.0
+    low, high = leakage_range(network)
+    return torch.from_numpy(-(low + high) / 2 * (leakage.reaches.ravel() > 0)).to(network.like)
+
+
 def _prove(system: ErrorSystem, witness: np.ndarray | Multipliers) -> SynchronizationCertificate | None:
     if isinstance(witness, Multipliers):
         return from_multipliers(system, lmi.tighten(system, witness))
     return from_weights(system, witness)
+
+
+def _has_inequality(system: ErrorSystem) -> bool:
+    return system.size <= lmi.MAX_STATES and not system.beyond_inequality
 
 
 def _with(system: ErrorSystem, k1: np.ndarray) -> ErrorSystem:
@@ -90,7 +107,7 @@ def _algebraic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, n
 
 def _quadratic(system: ErrorSystem, rate: float) -> Iterator[tuple[np.ndarray, Multipliers]]:
     """The gains that the search reaches, moved towards safe ones until its multipliers hold."""
-    if system.size > lmi.MAX_STATES or not np.isfinite(system.lags.factors(2 * rate)).all():
+    if not _has_inequality(system) or not np.isfinite(system.lags.factors(2 * rate)).all():
         return
     search = Search(system, design=True)
     for smoothing in SMOOTHING:
@@ -126,7 +143,7 @@ def _obstacle(system: ErrorSystem) -> str:
     strongest = _with(system, _strongest(system))
     best = fastest(
         by_comparison(strongest),
-        from_multipliers(strongest, search_alphas(strongest)[0]) if system.size <= lmi.MAX_STATES else None,
+        from_multipliers(strongest, search_alphas(strongest)[0]) if _has_inequality(system) else None,
     )
     reach = f"is certified only at the rate {best.rate:.4g}" if best else "is not certified at any rate"
     advice = "Ask for a lower rate, or use" if best else "Use"

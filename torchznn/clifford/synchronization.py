@@ -1,12 +1,14 @@
 """A drive network, its response, and the controller between them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford.network import CliffordHopfield, per_neuron
+from torchznn.clifford.network import CliffordHopfield
+from torchznn.clifford.reading import GAINS, gains, network_arguments, read_settings
 from torchznn.clifford.stability import lmi
 from torchznn.clifford.stability.certificate import SynchronizationCertificate
 from torchznn.clifford.stability.certify import (
@@ -18,14 +20,15 @@ from torchznn.clifford.stability.certify import (
     from_weights,
     unknown,
 )
-from torchznn.clifford.stability.error_system import ErrorSystem, error_system
+from torchznn.clifford.stability.error_system import ErrorSystem, NoTest, error_system
 from torchznn.core.errors import InputError
+from torchznn.core.io.files import PathLike
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.solve import System
 from torchznn.core.results.base import to_numpy
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Signal
-from torchznn.core.tensors import choice, keep, own_dtype, positive
+from torchznn.core.tensors import as_tensor, choice, keep, own_dtype, positive
 
 
 class Synchronization(System):
@@ -34,7 +37,8 @@ class Synchronization(System):
         u = −k1·z − k2·z(t − γ) − k3·z(t − σ(t)) − k4·∫₀^∞ K(s) z(t − s) Δs
 
     `solve(pair, (x0, y0), t)` gives z as `y`, its Euclidean norm as `residual`, and the `states` "drive" and
-    "response". Each gain is a number, (N,) or (*batch, N), of either sign.
+    "response". Each gain is a number, (N,), a diagonal matrix or (*batch, N), of either sign. If the delays differ,
+    neuron i is controlled behind its own γ_i and σ_ii. Impulses act on drive and response alike.
 
     Args:
         network: a `CliffordHopfield`.
@@ -61,17 +65,31 @@ class Synchronization(System):
         if not isinstance(network, CliffordHopfield):
             raise InputError(f"Synchronization takes a tz.CliffordHopfield; got {network!r:.80}.")
         self.network = network
-        for name, gain in {"k1": k1, "k2": k2, "k3": k3, "k4": k4}.items():
-            dtype = own_dtype(gain) or network.C.dtype
-            keep(self, name, per_neuron(gain, name, network.neurons, dtype, network.C.device))
-        network.batch_shape(**{f"k{index + 1}": gain.shape[:-1] for index, gain in enumerate(self.gains)})
+        for name, gain in zip(GAINS, (k1, k2, k3, k4), strict=True):
+            dtype = own_dtype(gain) or network.like.dtype
+            keep(self, name, as_tensor(gain, name, dtype, network.like.device, real=True))
+        network.batch_shape((), **{name: gain.shape[:-1] for name, gain in zip(GAINS, self._rates(), strict=True)})
         #: The certificate that `design_gains` found, whose witness `certify` tries again.
         self.design: SynchronizationCertificate | None = None
+
+    @classmethod
+    def read(cls, path: PathLike) -> "Synchronization":
+        """The pair in a file that `CliffordHopfield.read` takes, with its gains k1 to k4.
+
+        >>> _ = open("pair.yaml", "w").write("algebra: [0, 0]\\nC: 1\\nA: [[3]]\\nk1: 4")
+        >>> tz.Synchronization.read("pair.yaml").certify().verdict
+        'certified'
+        """
+        return build_pair(read_settings(path))
 
     @property
     def gains(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """(k1, k2, k3, k4)."""
         return self.k1, self.k2, self.k3, self.k4
+
+    def _rates(self) -> list[Tensor]:
+        """The gains as (*batch, N)."""
+        return [self.network.layout.rates(name, gain) for name, gain in zip(GAINS, self.gains, strict=True)]
 
     def initial_state(self, y0: Any, t0: Any) -> tuple[Tensor, list[Signal]]:
         """The drive's state at `t0` and both histories, from the pair of starts `y0`."""
@@ -81,18 +99,12 @@ class Synchronization(System):
 
     def evolve(self, state: tuple[Tensor, list[Signal]], t: Tensor, settings: Settings) -> Solution:
         """Run from the `state` of `initial_state` through the times `t`, with the `settings` of `solve`."""
-        return self.network.simulate(state, t, settings, self.report, self.gains)
-
-    def report(self, t: Tensor, states: Tensor, stats: dict[str, Any]) -> Solution:
-        """The solution for the `states` (T, 2, ...) of drive and error at the times `t`, with `stats`."""
-        drive, error = states.unbind(1)
-        norm = torch.linalg.vector_norm(error, dim=(-2, -1))
-        return Solution(t, error, norm, states={"drive": drive, "response": drive + error}, stats=stats)
+        return self.network.simulate(state, t, settings, _report, self._rates())
 
     def certify(
         self, method: str = "auto", *, rate: float | None = None, alphas: Any = None
     ) -> SynchronizationCertificate:
-        """Try to prove that the error decays exponentially from every history, for every delay up to `max_delay`.
+        """Try to prove that the error decays exponentially from every history, for all delays within their bounds.
 
         Args:
             method: "algebraic"; "lmi", the matrix inequality, for up to 256 real states; or "auto", which goes on
@@ -108,14 +120,19 @@ class Synchronization(System):
         large = f"The matrix inequality takes at most {lmi.MAX_STATES} real states, and this has {states:,}."
         if states > lmi.MAX_STATES and (method == "lmi" or alphas is not None):
             raise InputError(f"{large} Use method='algebraic'.")
-        system = error_system(self.network, self.gains)
+        try:
+            system = error_system(self.network, self.gains)
+        except NoTest as obstacle:
+            return unknown(str(obstacle))
         best, reasons = None if alphas is not None else self._designed(system, method), []
         if method != "lmi" and alphas is None:
             result = by_comparison(system, wanted)
             best = fastest(best, result)
             reasons += [] if result else [result.reason]
         if method != "algebraic" and not (best and (best.rate or 0.0) >= wanted):
-            if states > lmi.MAX_STATES:
+            if system.beyond_inequality:
+                reasons.append(f"The matrix inequality does not cover {system.beyond_inequality}.")
+            elif states > lmi.MAX_STATES:
                 reasons.append(large)
             else:
                 result = by_search(system) if alphas is None else at_alphas(system, alphas)
@@ -124,6 +141,8 @@ class Synchronization(System):
         if best and (best.rate or 0.0) >= wanted:
             return best
         reasons += [f"The fastest rate certified is {best.rate:.4g}, short of {wanted:g}."] if best else []
+        if system.impulse_rate:
+            reasons.append(f"The impulses take {system.impulse_rate:.4g} off the rate.")
         gap = system.lags.max_graininess
         if gap * float(system.k1.max()) > 1:
             reasons.append(f"A k1 above {1 / gap:g} overshoots across the gap of {gap:g}.")
@@ -140,3 +159,14 @@ class Synchronization(System):
     def extra_repr(self) -> str:
         shown = (np.array2string(to_numpy(gain), precision=4, threshold=8, separator=", ") for gain in self.gains)
         return ", ".join(f"k{index + 1}={text}" for index, text in enumerate(shown))
+
+
+def _report(t: Tensor, states: Tensor, shape: tuple[int, ...], stats: dict[str, Any]) -> Solution:
+    norm = torch.linalg.vector_norm(states[:, 1], dim=-1)
+    drive, error = states.unflatten(-1, shape).unbind(1)
+    return Solution(t, error, norm, states={"drive": drive, "response": drive + error}, stats=stats)
+
+
+def build_pair(settings: Mapping[str, Any]) -> Synchronization:
+    """The pair that the settings of a file or a config describe."""
+    return Synchronization(CliffordHopfield(**network_arguments(settings)), *gains(settings))

@@ -6,7 +6,7 @@ import pytest
 from scipy.io import savemat
 
 import torchznn as tz
-from torchznn.clifford.reading import build_pair, read_settings
+from torchznn.clifford.synchronization import build_pair
 
 NETWORK = """
 algebra: [0, 1]
@@ -51,8 +51,8 @@ def test_a_missing_bound_is_named_before_the_simulation(run_task, monkeypatch):
 
 
 def test_real_neurons_take_a_flat_list_of_inputs():
-    pair, _ = build_pair({"algebra": [0, 0], "C": 1, "E": ["sin(t)", "0.5"]})
-    assert pair.network.E(0.0).tolist() == [[0], [0.5]]
+    pair = build_pair({"algebra": [0, 0], "C": 1, "E": ["sin(t)", "0.5"]})
+    assert pair.network.E(0.0).tolist() == [0, 0.5]
 
 
 @pytest.mark.parametrize("dim", [1, 2])
@@ -64,9 +64,9 @@ def test_all_formats_give_the_same_network(dim):
     np.savez("a.npz", **settings)
     savemat("a.mat", settings)
     for path in ("a.json", "a.npz", "a.mat"):
-        pair, (x0, y0) = build_pair(read_settings(path))
+        pair, (x0, y0) = tz.Synchronization.read(path), tz.clifford.read_starts(path)
         assert pair.network.A.flatten().tolist() == A.flatten().tolist() and pair.network.C.tolist() == [1, 2]
-        assert pair.k1.tolist() == [3, 4] and pair.network.timescale.step == 0.1 and x0.shape == (2, dim) and not y0
+        assert pair.k1.tolist() == [3, 4] and pair.network.timescale.step == 0.1 and x0.shape == A[0].shape and not y0
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_all_formats_give_the_same_network(dim):
         ("algebra: [0, 1]", "algebra: [0, 2]", "4 coefficient"),
         ("algebra: [0, 1]", "", "needs algebra"),
         ("[1, 1.5]", "[1, 1,5]", "3 neuron"),
-        ("[1, 1.5]", "[1, t]", "C must be constant"),
+        ("K1: 7", "K1: t", "k1 must be constant"),
         ("[5e-1, 0]", "[5e-1]", "different lengths"),
         ("0.05", "weekly", "timescale must be"),
         ("0.05", "[0, 10]", "one interval or two points"),
@@ -87,4 +87,4 @@ def test_all_formats_give_the_same_network(dim):
 def test_bad_files(old, new, message):
     Path("bad.yaml").write_text(NETWORK.replace(old, new))
     with pytest.raises(tz.InputError, match=message):
-        build_pair(read_settings("bad.yaml"))
+        tz.Synchronization.read("bad.yaml")

@@ -1,63 +1,73 @@
 """The times at which a delayed trajectory loses smoothness.
 
-A solver's error estimate is blind to much of the error that it makes across one, so its steps must land there.
+A panel that ends on such a time costs one try, and one that holds it costs many. Those that are too many to list are
+left to the error control, which sees a kink in the panel's highest coefficients.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from torchznn.clifford.delays.point_delay import Delay
 from torchznn.clifford.timescale import WATERSHED, TimeScale
-from torchznn.core.results.base import to_numpy
 
-# Jumps in higher derivatives than this are left to the error control.
-_SMOOTHEST = 3
-_MAX_KINKS = 200_000
+# For the first, second, ... derivative: how many of its jumps are worth listing for each time that causes them.
+_BRANCHES = (np.inf, 1024, 64, 12, 4, 4, 4)
+# The most values of delays that one search evaluates.
+_MAX_VALUES = 4_000_000
 _MAX_GRID = 100_000
 _CELLS = np.linspace(0, 1, 33)
+# Each zoom is by 16. A jump of the rate is placed to rounding, and a milder one to a millionth of the delay.
+_ZOOMS_FOR_JUMPS, _ZOOMS_FOR_KINKS = 12, 4
+_SAME = 1e-6
 
 
-@torch.no_grad()
-def _lengths(delay: Delay, t: np.ndarray) -> np.ndarray:
-    """The delay at any times, in a gap too, where it need not keep to its bounds."""
-    values = delay.signal.values(torch.from_numpy(t.ravel()).to(delay.signal.device))
-    return np.nan_to_num(to_numpy(values).astype(float)).clip(0, delay.bound).reshape(t.shape)
-
-
-def _corners(delay: Delay, start: float, stop: float) -> np.ndarray:
+def corners(delay: Delay, start: float, stop: float) -> np.ndarray:
     """Where the delay's own slope jumps, as that of |sin t| does. Only a corner stays sharp under a zoom."""
     if delay.signal.constant or not delay.bound:
         return np.empty(0)
-    grid, width = np.linspace(start, stop, int(min(32 * (stop - start) / delay.bound, _MAX_GRID)) + 64, retstep=True)
-    bends = np.abs(np.diff(_lengths(delay, grid), 4))
-    peaks = np.lib.stride_tricks.sliding_window_view(np.pad(bends, 2), 5).max(1)
-    suspects = np.flatnonzero((bends == peaks) & (bends > 10 * np.median(bends) + 1e-6 * delay.bound))
-    centres, sharpness = grid[suspects + 2], bends[suspects] / width
+
+    def bends(grid: np.ndarray, order: int) -> np.ndarray:
+        return np.abs(np.diff(delay.lengths(grid.ravel()).reshape(*grid.shape, -1), order, axis=-2)).max(-1)
+
+    count = int(min(32 * (stop - start) / delay.bound, _MAX_GRID, _MAX_VALUES / delay.bounds.size)) + 64
+    grid, width = np.linspace(start, stop, count, retstep=True)
+    coarse = bends(grid, 4)
+    peaks = np.lib.stride_tricks.sliding_window_view(np.pad(coarse, 2), 5).max(1)
+    suspects = np.flatnonzero((coarse == peaks) & (coarse > 10 * np.median(coarse) + _SAME * delay.bound))
+    centres, sharpness = grid[suspects + 2], coarse[suspects] / width
     for _ in range(7):
         if not len(centres):
             break
         grid, width = (centres[:, None] + 4 * width * (_CELLS - 0.5)).clip(start, stop), width / 8
-        bends = np.abs(np.diff(_lengths(delay, grid), 2))
-        sharp = bends.max(1) / width > 0.05 * sharpness
-        centres, sharpness = grid[np.arange(len(grid)), bends.argmax(1) + 1][sharp], sharpness[sharp]
+        fine = bends(grid, 2)
+        sharp = fine.max(1) / width > 0.05 * sharpness
+        centres, sharpness = grid[np.arange(len(grid)), fine.argmax(1) + 1][sharp], sharpness[sharp]
     return centres
 
 
-def _arrivals(delay: Delay, sources: np.ndarray, start: float, stop: float) -> np.ndarray:
+def _arrivals(delay: Delay, sources: np.ndarray, start: float, stop: float, zooms: int) -> np.ndarray:
     """The times t from `start` to `stop` at which t − d(t) passes one of the `sources`."""
     if delay.signal.constant:
-        return sources + _lengths(delay, sources[:1])
+        lengths = np.unique(delay.lengths(sources[:1]))
+        return (sources[:, None] + lengths).ravel() if len(sources) * len(lengths) <= _MAX_VALUES else sources[:0]
+    taps = delay.bounds.size
+    if len(sources) * len(_CELLS) * taps**2 > _MAX_VALUES:
+        return sources[:0]
+
+    def looked_at(t: np.ndarray) -> np.ndarray:
+        return t[..., None] - delay.lengths(t.ravel()).reshape(*t.shape, taps)
+
     grid = (sources[:, None] + 1.001 * delay.bound * _CELLS).clip(start, stop)
-    passed = grid - _lengths(delay, grid) > sources[:, None]
-    row, column = np.nonzero(passed[:, :-1] != passed[:, 1:])
-    low, high, first = grid[row, column], grid[row, column + 1], passed[row, column, None]
-    for _ in range(12 if len(row) else 0):
+    passed = looked_at(grid) > sources[:, None, None]
+    row, column, tap = np.nonzero(passed[:, :-1] != passed[:, 1:])
+    low, high, first = grid[row, column], grid[row, column + 1], passed[row, column, tap, None]
+    each = np.arange(len(row))
+    for _ in range(zooms if len(row) else 0):
         inside = low[:, None] + (high - low)[:, None] * _CELLS[2:-1:2]
-        same = ((inside - _lengths(delay, inside) > sources[row, None]) == first).cumprod(1).sum(1)
+        same = ((looked_at(inside)[each, :, tap] > sources[row, None]) == first).cumprod(1).sum(1)
         grid = np.column_stack([low, inside, high])
-        low, high = grid[np.arange(len(row)), same], grid[np.arange(len(row)), same + 1]
+        low, high = grid[each, same], grid[each, same + 1]
     return high
 
 
@@ -68,25 +78,33 @@ def _apart(times: np.ndarray, known: np.ndarray, distance: float) -> np.ndarray:
     return times[alone & (np.diff(times, prepend=-np.inf) > distance)]
 
 
-def kinks(
-    delays: Sequence[Delay], scale: TimeScale, start: float, stop: float, jumps: Sequence[float], turns: Sequence[float]
-) -> np.ndarray:
-    """The times at which one of the first three derivatives of the state jumps.
+def seen_in_gaps(scale: TimeScale, start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:
+    """Seen through a delay, the state jumps at the middle of a gap and turns at its ends."""
+    low, high = scale.pieces(start, stop)
+    wide = high > low
+    return high[:-1] + WATERSHED * (low[1:] - high[:-1]), np.r_[low[1:][wide[1:]], high[:-1][wide[:-1]]]
 
-    The state itself is known to jump at `jumps`, and its rate at `turns`. Each delay passes such a time on, one
-    derivative higher. Seen through a delay, the state also jumps at the middle of a gap and turns at its ends.
+
+def kinks(delays: Sequence[Delay], scale: TimeScale, start: float, stop: float, known: list[np.ndarray]) -> np.ndarray:
+    """The times at which one of the first few derivatives of the state jumps.
+
+    `known[k]` lists times at which the kth derivative does. Each delay passes such a time on, one derivative higher.
     """
     reach = max((delay.reach for delay in delays), default=0.0)
-    low, high = scale.pieces(start - reach, stop)
-    sources = np.r_[jumps, high[:-1] + WATERSHED * (low[1:] - high[:-1])]
-    given = np.r_[turns, low[1:][(high > low)[1:]], high[:-1][(high > low)[:-1]]]
-    corners = [_corners(delay, start, stop) for delay in delays]
-    found = np.empty(0)
-    for order in range(1, _SMOOTHEST + 1):
-        passed = [_arrivals(delay, sources, start, stop) for delay in delays if 0 < len(sources) < _MAX_KINKS]
-        times = np.concatenate([[], *passed, *(corners if order == 2 else ())])
+    low, high = scale.pieces(start, stop)
+    sources, found, causes = known[0], np.empty(0), sum(map(len, known))
+    for order, branches in enumerate(_BRANCHES, 1):
+        zooms = _ZOOMS_FOR_JUMPS if order == 1 else _ZOOMS_FOR_KINKS
+        passed = [_arrivals(delay, sources, start, stop, zooms) for delay in delays if len(sources)]
+        times = np.concatenate([[], *passed])
         piece = np.searchsorted(low, times, "right") - 1
         times = times[(piece >= 0) & (times > start) & (times < high[piece])]
-        sources = np.unique(np.r_[given, times]) if order == 1 else _apart(times, found, 1e-6 * reach)
+        given = known[order] if order < len(known) else times[:0]
+        if order == 1:
+            sources = np.union1d(given, times)
+        else:
+            sources = _apart(np.r_[given, times], found, _SAME * reach)
+            if len(sources) > branches * causes:
+                return np.union1d(found, given)
         found = np.r_[found, sources]
     return np.unique(found)

@@ -1,69 +1,162 @@
 """The right-hand side of a network, or of a drive and its error, in real form."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchznn.clifford.activation import Activation
+from torchznn.clifford.delays.coupling import Coupling, Present, Times, actual, height, relative
+from torchznn.clifford.delays.history import Reading
+from torchznn.clifford.shapes import Layout, aligned
+from torchznn.core.signals.base import Signal
 
 
-def _damp(total: Tensor, x: Tensor, gain: Tensor | None) -> Tensor:
-    return total if gain is None else torch.addcmul(total, gain, x, value=-1)
+class Readings(NamedTuple):
+    """What the past gives at some times: X(t − γ), X(t − σ), and the kernel's integral of what it remembers."""
 
-
-def _weigh(total: Tensor, x: Tensor, weights: Tensor | None) -> Tensor:
-    if weights is None:
-        return total
-    if weights.ndim > 2:
-        return total + torch.einsum("...ji,...j->...i", weights, x)
-    return torch.matmul(x, weights).add_(total)
+    leaked: Reading | None = None
+    lagged: Reading | None = None
+    spread: Reading | None = None
 
 
 @dataclass
 class Equations:
-    """X^Δ = −own·X − leak·X(t − γ) − lag·X(t − σ) + A F + B F(t − σ) + ∫K (G F − spread·X) + E.
+    """X^Δ = −own·X − leak·X(t − γ) − lag·X(t − σ) − spread·∫K X + A F(X) + B F(X(t − σ)) + G ∫K F(X) + E.
 
-    X is (copies, *batch, n): the state x alone, or x and the error z. F is f(x) for x, and f(x + z) − f(x) for z.
+    X is (T, copies, *batch, n): the state x alone, or x and the error z. F is f(x) for x, and f(x + z) − f(x) for z.
     Holding z and not the response lets the tolerance apply to the error, however small it gets.
-    The gains are shaped like X, the weights are transposed, (*batch, n, n), and a term that is absent is None.
+    The four gains are (copies, *batch, n). A constant C is part of them, and a term that is absent is None.
     """
 
+    layout: Layout
     activation: Activation
-    number: tuple[int, int]
-    shape: tuple[int, ...]
+    delayed_activation: Activation
     own: Tensor | None = None
     leak: Tensor | None = None
     lag: Tensor | None = None
     spread: Tensor | None = None
-    A: Tensor | None = None
-    B: Tensor | None = None
-    G: Tensor | None = None
+    C: Coupling | None = None
+    A: Coupling | None = None
+    B: Coupling | None = None
+    G: Coupling | None = None
+    E: Signal | None = None
+    #: That of the memristive weights, if there are any.
+    threshold: Tensor | None = None
+    #: The activations that no Lipschitz bound declares continuous.
+    may_jump: tuple[Activation, ...] = ()
 
-    def __post_init__(self) -> None:
-        self.copies = self.shape[0]
-        self._axis = -len(self.shape)
+    @property
+    def couplings(self) -> list[Coupling]:
+        return [coupling for coupling in (self.C, self.A, self.B, self.G) if coupling is not None]
 
-    def _activate(self, x: Tensor) -> Tensor:
-        return self.activation(x.view(*x.shape[:-1], *self.number)).reshape(x.shape)
+    def sense(self, activation: Activation, X: Tensor) -> Tensor:
+        """F(X)."""
+        if self.layout.flat:
+            return relative(activation(actual(X)))
+        return relative(activation(actual(X).unflatten(-1, self.layout.number)).flatten(-2))
 
-    def sense(self, X: Tensor) -> Tensor:
-        """F for states with any leading dimensions."""
-        if self.copies == 1:
-            return self._activate(X)
-        drive, response = self._activate(X.cumsum(self._axis)).unbind(self._axis)
-        return torch.stack([drive, response - drive], self._axis)
+    def remembered(self, X: Tensor, F: Tensor | None = None) -> Tensor:
+        """What the kernel integrates: F(X) for G, then X for `spread`. `F` is that of the present, if it is known."""
+        if self.G is None:
+            return X
+        if F is None or self.delayed_activation is not self.activation:
+            F = self.sense(self.delayed_activation, X)
+        return F if self.spread is None else torch.cat([F, X], -1)
 
-    def add_remembered(self, total: Tensor, X: Tensor, F: Tensor) -> Tensor:
-        """Add what the kernel integrates."""
-        return _weigh(_damp(total, X, self.spread), F, self.G)
+    def input(self, times: Times, X: Tensor) -> Tensor:
+        """E at the `times`, in a shape that broadcasts with states like X."""
+        if self.E is None:
+            return X.new_zeros(()).expand(len(times), *X.shape[1:])
+        t = torch.as_tensor(times, device=self.E.device)
+        values = self.E.values(t)
+        if not self.E.constant:
+            self.E.require_finite(t.detach(), values)
+        values = aligned(self.layout.full("E", values.to(X), leading=1).flatten(-2), X.ndim - 3)
+        # Drive and response share the input, so the error has none.
+        values = values if X.shape[1] == 1 else torch.cat([values, torch.zeros_like(values)], 1)
+        return values.expand(len(times), *X.shape[1:])
 
-    def add_present(self, total: Tensor, X: Tensor, F: Tensor) -> Tensor:
-        return _weigh(_damp(total, X, self.own), F, self.A)
 
-    def add_leak(self, total: Tensor, X: Tensor) -> Tensor:
-        return _damp(total, X, self.leak)
+#: (total, present, nodes) ↦ total + one term
+Term = Callable[[Tensor, Present, Tensor], Tensor]
 
-    def add_delayed(self, total: Tensor, X: Tensor) -> Tensor:
-        total = _damp(total, X, self.lag)
-        return total if self.B is None else _weigh(total, self.sense(X), self.B)
+
+class Field:
+    """The rate at some times, as a function of the states there and at the nodes of the panel in hand.
+
+    Every term that depends on neither is computed once. `own` replaces that gain of the equations.
+    """
+
+    def __init__(
+        self, equations: Equations, times: Times, known: Tensor, readings: Readings, own: Tensor | None
+    ) -> None:
+        self.equations, self.known, self.own, self.readings = equations, known, own, readings
+        self._C, self._A, self._B, self._G = (
+            None if coupling is None else coupling.at(times)
+            for coupling in (equations.C, equations.A, equations.B, equations.G)
+        )
+        self._terms: list[Term] = []
+        if equations.C is not None or equations.leak is not None:
+            self._include(self._add_leaked, readings.leaked, equations.C)
+        if equations.B is not None or equations.lag is not None:
+            self._include(self._add_lagged, readings.lagged, equations.B)
+        #: The kernel's integral at the last call.
+        self.integral: Tensor | None = None
+
+    def _include(self, term: Term, reading: Reading | None, coupling: Coupling | None) -> None:
+        if reading is None or reading.weights is not None or (coupling is not None and coupling.follows_state):
+            self._terms.append(term)
+        else:
+            self.known = term(self.known, Present(self.known), self.known)
+
+    def __call__(self, X: Tensor, nodes: Tensor, share: Tensor | None = None) -> Tensor:
+        equations, present, F = self.equations, Present(X, share), None
+        total = _damp(self.known, X, self.own)
+        if self._A is not None:
+            F = equations.sense(equations.activation, X)
+            total = self._A(total, F, present)
+        for term in self._terms:
+            total = term(total, present, nodes)
+        if (reading := self.readings.spread) is not None:
+            if reading.weights is not None:
+                nodes = equations.remembered(nodes, F if nodes is X else None)
+            self.integral = reading.given(nodes)
+            total = self._add_spread(total, present, self.integral)
+        return total
+
+    def _add_leaked(self, total: Tensor, present: Present, nodes: Tensor) -> Tensor:
+        reading = self.readings.leaked
+        X = present.X if reading is None else reading.given(nodes)
+        total = _damp(total, X, self.equations.leak)
+        return total if self._C is None else self._C(total, X, present)
+
+    def _add_lagged(self, total: Tensor, present: Present, nodes: Tensor) -> Tensor:
+        equations, reading = self.equations, self.readings.lagged
+        X = present.X if reading is None else reading.given(nodes)
+        if self._B is not None:
+            total = self._B(total, equations.sense(equations.delayed_activation, X), present)
+        if equations.lag is not None and X.ndim > total.ndim:
+            # A neuron's controller sees its error behind the delay of its own loop.
+            X = X.unflatten(-1, equations.layout.number).diagonal(dim1=-3, dim2=-2).mT.flatten(-2)
+        return _damp(total, X, equations.lag)
+
+    def _add_spread(self, total: Tensor, present: Present, integral: Tensor) -> Tensor:
+        gain = self.equations.spread
+        sensed, plain = integral.chunk(2, -1) if self._G is not None and gain is not None else (integral, integral)
+        total = _damp(total, plain, gain)
+        return total if self._G is None else self._G(total, sensed, present)
+
+
+def undelayed_rate(equations: Equations, t: Tensor, X: Tensor) -> Tensor:
+    """X' at the times `t` of equations that read nothing of the past."""
+    field, share = Field(equations, t, equations.input(t, X), Readings(), equations.own), None
+    if equations.threshold is not None:
+        share = equations.layout.each_coefficient(height(X, equations.threshold, equations.layout) > 0).to(X)
+    return field(X, X, share)
+
+
+def _damp(total: Tensor, X: Tensor, gain: Tensor | None) -> Tensor:
+    return total if gain is None else torch.addcmul(total, gain, X, value=-1)

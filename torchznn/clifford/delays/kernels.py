@@ -9,21 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from torchznn.clifford.activation import in_t
-from torchznn.clifford.timescale import MAX_POINTS, TimeScale
+from torchznn.clifford.delays.kernel_table import MAX_LAG, KernelTable
+from torchznn.clifford.ranges import has_ranges, ranges
+from torchznn.clifford.timescale import TimeScale
 from torchznn.core import quadrature
 from torchznn.core.errors import InputError
 from torchznn.core.results.base import Result, to_numpy
+from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
-from torchznn.core.signals.sampled import Sampled
 from torchznn.core.tensors import as_tensor, keep, positive
 
-#: The longest lag at which a kernel is looked at when it has no `support`.
-MAX_LAG = 2.0**20
-_SHORTEST_LAG = 2.0**-20
-# Jumps are looked up to this lag, since a formula such as floor(s) has no end of them.
-_LAST_JUMP = 1024
-# The tolerance is shared among about this many panels.
-_SHARES = 256
+# A bound is taken on this many cells of the support, and beyond it on cells that grow by a factor, up to a last lag.
+_CELLS = 2**16
+_GROWTH = 1.01
+_LAST_LAG = 2.0**60
+# The moment keeps one term for this many cells.
+_GROUP = 32
+# A bound on the mass that exceeds the table's by this share may come from a peak that the table missed.
+_SUSPECT = 1e-2
+_ZOOMS = 5
 
 
 @dataclass(repr=False, eq=False)
@@ -87,176 +91,128 @@ class Kernel:
         function: a function of the lag s, a formula in s, or a `Sampled` signal, whose dips below 0 count as 0.
         support: the lag beyond which K is 0. By default, where the rest of the mass falls below the tolerance.
         tolerance: the error allowed in ∫|K|, as a share of the mass. The rounding of a float32 function adds to it.
+        bound: a formula in s, or a number if there is a `support`, with your promise that K never exceeds it.
+            Samples cannot bound a Python function, so a certificate needs this for one, and uses it in place of K.
 
     >>> kernel = tz.clifford.Kernel("4 * s * exp(-2 * s)")
-    >>> round(kernel.moment(tz.TimeScale.real())(0.0), 6), round(kernel.support)
+    >>> round(kernel.moment(tz.TimeScale.real())(0.0), 2), round(kernel.support)
     (1.0, 12)
     """
 
-    def __init__(self, function: Any, support: float | None = None, tolerance: float = 1e-9) -> None:
-        from scipy.interpolate import PPoly
-
-        text = in_t(function, "s", "The kernel") if isinstance(function, str) else function
-        self._signal = as_signal(text, "The kernel")
-        if self._signal.shape or self._signal.is_complex:
-            raise InputError(f"The kernel must give one real number for each lag; it has shape {self._signal.shape}.")
-        # The rounding of a function that works in float32 must not be taken for detail.
-        single = self._signal.dtype == torch.float32 or getattr(self._signal, "eps", 0.0) > 1e-10
-        self._dtype = torch.float32 if single else torch.float64
-        self._rounding = 16 * torch.finfo(self._dtype).eps
+    def __init__(self, function: Any, support: float | None = None, tolerance: float = 1e-9, bound: Any = None) -> None:
+        self._signal = _of_lag(function, "The kernel")
         self.tolerance = positive(tolerance, "tolerance")
         if not 1e-15 <= self.tolerance <= 1e-2:
             raise InputError(f"The kernel's tolerance must be from 1e-15 to 1e-2; got {tolerance:g}.")
-        reach = min(self._signal.span[1], math.inf if support is None else positive(support, "support"))
-        self._signal.require_span(0.0, min(reach, MAX_LAG))
-        low, high, values = self._survey(reach)
-        masses = (quadrature.weights(low, high) * values.numpy()).sum(1)
-        tails = masses[::-1].cumsum()[::-1]
-        self._mass = float(tails[0])
-        if not self._mass > 0:
-            raise InputError("The kernel is 0 wherever it was looked at. If it is a narrow peak, give its support.")
-        kept = int(np.count_nonzero(tails > self.tolerance * self._mass / 2))
-        self.support = float(high[kept - 1] if reach == math.inf else reach)
-        self._limit = math.inf
-        if reach == math.inf and masses[kept:].any():
-            # An exponential tail squares its share when the lag doubles.
-            far = masses[low >= min(2 * self.support, MAX_LAG / 2)].sum()
-            if far > self.tolerance**1.5 * self._mass:
-                raise InputError(
-                    "The kernel does not decay exponentially, which the model needs. Cut it off with "
-                    "Kernel(function, support=...)."
-                )
-            self._limit = -math.log(self.tolerance) / self.support / 2
-        kept = kept if reach == math.inf else len(low)
-        #: Between these lags the kernel is the quartic `table`.
-        self.edges = self._coarsen(low[:kept], high[:kept], values[:kept].numpy())
-        samples = self(quadrature.nodes(self.edges[:-1], self.edges[1:]))
-        powers = samples @ quadrature.TO_POWERS.T / np.diff(self.edges)[:, None] ** np.arange(5)
-        self.table = PPoly(powers.T[::-1], self.edges)
-        #: The longest lag at which a point counts. The search for the support stops just short of a jump to 0.
-        self.reach = self.support * (1 + 1e-7) if reach == math.inf else reach
-        height = 1e-4 * float(values.max())
-        #: The lags at which the kernel jumps.
-        self.jumps = self._find_jumps(low, high, height)
-        if reach < math.inf and samples[-1, -1] > height:
-            self.jumps = np.append(self.jumps, reach)
+        self._end = min(self._signal.span[1], math.inf if support is None else positive(support, "support"))
+        self._signal.require_span(0.0, min(self._end, MAX_LAG))
+        self._bound = self._signal if bound is None else _of_lag(bound, "The kernel's bound")
+        self._hints = np.empty(0)
+        self.table = KernelTable(self._signal, self._end, self.tolerance, self._hints)
+        if bound is not None:
+            self._check_bound()
+        elif has_ranges(self._signal):
+            self.look_at(self._hidden_peaks())
 
     def __repr__(self) -> str:
         return f"Kernel(support={self.support:g}, tolerance={self.tolerance:g})"
 
     def __call__(self, lags: np.ndarray) -> np.ndarray:
         """K at NumPy lags."""
-        flat = torch.from_numpy(np.ravel(lags).astype(float))
-        with torch.no_grad():
-            values = to_numpy(self._signal.values(flat.to(self._signal.device))).astype(float)
-        if isinstance(self._signal, Sampled) and self._signal.samples.min() >= 0:
-            values = values.clip(0)
-        if (bad := ~(values >= -1e-12 * np.abs(values).max(initial=0)) | (values == math.inf)).any():
-            raise InputError(
-                f"The kernel is {values[bad][0]:g} at the lag {flat.numpy()[bad][0]:.6g}; it must be finite and not "
-                "negative. A sign belongs in G."
-            )
-        return values.clip(0).reshape(np.shape(lags))
+        return self.table(lags)
 
-    def _survey(self, reach: float) -> quadrature.Panels:
-        """Fine panels, octave by octave, so that no unit of time is assumed."""
-        self(np.zeros(1))
-        parts, mass, added, start = [], 0.0, 0.0, 0.0
-        stop = _SHORTEST_LAG * (1.0 if reach == math.inf else reach)
-        while start < (MAX_LAG if reach == math.inf else reach):
-            edges = np.union1d(np.linspace(start, stop, 33), self._features(start, stop))
-            share = self.tolerance / _SHARES
-            try:
-                part = quadrature.resolve(
-                    lambda lags: torch.from_numpy(self(lags)).to(self._dtype),
-                    *(edges[:-1], edges[1:], share * mass, share * (stop - start) / 32, "The kernel"),
-                )
-            except InputError:
-                # Formulas such as 1 / cosh(s) overflow long after they have ceased to matter.
-                if start > 256 and added < self.tolerance**2 * mass:
-                    break
-                raise
-            parts.append(part._replace(values=part.values.double()))
-            added = float((quadrature.weights(part.low, part.high) * part.values.numpy()).sum())
-            mass, start, stop = mass + added, stop, 2 * stop
-        return quadrature.join(*parts)
+    @property
+    def support(self) -> float:
+        """The lag beyond which a run takes K as 0."""
+        return self.table.support
 
-    def _features(self, start: float, stop: float) -> np.ndarray:
-        """The lags at which a narrow window or a peak among samples could hide between the nodes."""
-        if (spacing := self._signal.max_step) < math.inf:
-            return np.arange(start, stop, spacing)
-        jumps = self._signal.breakpoints(start, stop) if stop <= _LAST_JUMP else []
-        return np.clip(jumps, start, stop)
+    def look_at(self, lags: np.ndarray) -> None:
+        """Tabulate again if the table misses a pulse at one of the `lags`."""
+        if len(missed := self.table.misses(lags)):
+            self._hints = np.union1d(self._hints, missed)
+            self.table = KernelTable(self._signal, self._end, self.tolerance, self._hints)
 
-    def _coarsen(self, low: np.ndarray, high: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The edges of fewer panels, each of which fits the fine ones within it."""
-        lags, weights = quadrature.nodes(low, high), quadrature.weights(low, high)
-        edges, pending = [0.0], [(0, len(low))]
-        while pending:
-            i, j = pending.pop()
-            width = high[j - 1] - low[i]
-            powers = quadrature.TO_POWERS @ self(low[i] + width * quadrature.NODES)
-            misfit = np.abs(np.polyval(powers[::-1], (lags[i:j] - low[i]) / width) - values[i:j])
-            misfit = (misfit - self._rounding * values[i:j]).clip(0)
-            if j - i == 1 or (misfit * weights[i:j]).sum() <= self.tolerance * self._mass / _SHARES:
-                edges.append(high[j - 1])
-            else:
-                pending += [((i + j) // 2, j), (i, (i + j) // 2)]
-        return np.unique(edges)
+    def _check_bound(self) -> None:
+        if not has_ranges(self._bound):
+            raise InputError("The kernel's bound must be a formula in s, a number or samples, not a Python function.")
+        self._bound.require_span(0.0, min(self._end, MAX_LAG))
+        edges = np.union1d(self.table.edges, np.linspace(0, self.support, 257))
+        lags = quadrature.nodes(edges[:-1], edges[1:]).ravel()
+        values, bounds = self(lags), to_numpy(self._bound(lags))
+        if (above := ~(values <= bounds + 1e-6 * np.abs(bounds))).any():
+            i = above.argmax()
+            raise InputError(f"The kernel is {values[i]:.6g} at the lag {lags[i]:.6g}, over its bound {bounds[i]:.6g}.")
 
-    def _find_jumps(self, low: np.ndarray, high: np.ndarray, height: float) -> np.ndarray:
-        """Only a jump keeps its height across a panel that was halved to almost nothing."""
-        # One that lies on a panel's edge has halved nothing.
-        low, high = np.r_[low, high[:-1] * (1 - 1e-8)], np.r_[high, high[:-1] * (1 + 1e-8)]
-        left, right = self(low), self(high)
-        steep = (np.abs(right - left) > height) & (high - low < 1e-7 * high)
-        low, high, left, right = low[steep], high[steep], left[steep], right[steep]
-        for _ in range(32 if steep.any() else 0):
-            value = self(middle := (low + high) / 2)
-            before = np.abs(value - left) < np.abs(value - right)
-            low, high = np.where(before, middle, low), np.where(before, high, middle)
-        return np.unique(high)
+    def _cells(self, width: float) -> np.ndarray:
+        """The edges of cells that cover all lags: `_CELLS` of this width, then growing ones."""
+        near, last = width * np.arange(_CELLS + 1), min(self._end, _LAST_LAG)
+        count = math.ceil(math.log(max(last / near[-1], 1.0)) / math.log(_GROWTH))
+        return np.r_[near, near[-1] * _GROWTH ** np.arange(1, count + 1)]
 
-    def at_points(self, lags: np.ndarray, size: float | None = None) -> np.ndarray:
-        """K at any lags. Between points up to `size`, rounding as in 3 × 0.1 does not take a lag across a jump."""
-        reach = self.reach
-        if size is not None:
-            digits = 14 - math.floor(math.log10(size))
-            lags, reach = lags.round(digits), np.round(reach, digits)
-        values, near = np.zeros_like(lags), lags <= reach
-        if near.any():
-            values[near] = self(lags[near].clip(0))
-        return values
+    def _heights(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Upper bounds on |K| from each `low` to its `high`; infinite where none is known."""
+        least, most = ranges(self._bound, low.clip(0, self._end), high.clip(0, self._end))
+        return np.where(low <= self._end, np.maximum(-least, most), 0.0)
 
-    def lattice(self, step: float) -> np.ndarray:
-        """The weights h·K(jh) for j = 0, 1, ... on hℤ with h = `step`."""
-        points = math.floor(self.reach / step + 1e-9) + 1
-        if points > MAX_POINTS:
-            raise InputError(f"The kernel covers {points:,} steps of {step:g}, and the limit is {MAX_POINTS:,}.")
-        return step * self.at_points(step * np.arange(points), self.reach)
+    def _hidden_peaks(self) -> np.ndarray:
+        """Lags in the cells whose bound is far above the table, found by zooming in on the highest bound."""
+        edges = self._cells(self.support / _CELLS)
+        low, high = edges[:-1][edges[:-1] < MAX_LAG], edges[1:][edges[:-1] < MAX_LAG]
+        tabulated = np.where(high <= self.support, self.table.quartics(high.clip(0, self.support)), 0.0)
+        heights = self._heights(low, high)
+        excess = (heights - tabulated) * (high - low)
+        suspects = (heights > (1 + _SUSPECT) * tabulated) & (excess > self.tolerance * self.table.mass)
+        worst = np.argsort(-excess * suspects)[: min(suspects.sum(), _CELLS // _GROUP**2)]
+        low, high = low[worst], high[worst]
+        for _ in range(_ZOOMS if len(worst) else 0):
+            parts = quadrature.nodes(low, high, np.linspace(0, 1, _GROUP + 1))
+            best = self._heights(parts[:, :-1].ravel(), parts[:, 1:].ravel()).reshape(-1, _GROUP).argmax(1)
+            low, high = (parts[np.arange(len(parts)), best + side] for side in (0, 1))
+        return (low + high) / 2
+
+    def is_bounded(self, timescale: TimeScale) -> bool:
+        """Whether K is known at every lag that counts on `timescale`: by a bound, or since those are finitely many."""
+        return has_ranges(self._bound) or bool(timescale.step and self._end < math.inf)
 
     def moment(self, timescale: TimeScale) -> Moment:
-        """The function λ ↦ ∫ K(s) e^(λs) Δs on `timescale`, bounded from above. At 0 it is the mass."""
-        edges = np.union1d(self.edges, np.linspace(0, self.support, 2049))
-        lags = quadrature.nodes(edges[:-1], edges[1:])
+        """The function λ ↦ ∫ K(s) e^(λs) Δs on `timescale`, bounded from above. At 0 it bounds the mass."""
+        if not self.is_bounded(timescale):
+            raise InputError(UNBOUNDED_KERNEL)
+        gap = timescale.max_graininess
+        edges = self._cells((self.support + gap) / _CELLS)
+        lags, weights = edges[:0], edges[:0]
         if timescale.step:
-            weights = self.lattice(timescale.step)
+            weights = self.table.lattice(timescale.step)
             lags = timescale.step * np.arange(len(weights))
-        elif not (gap := timescale.max_graininess):
-            weights = quadrature.weights(edges[:-1], edges[1:]) * np.abs(self.table(lags))
-        else:
-            from scipy.ndimage import maximum_filter1d
-
-            # The mass moves with t. A gap takes K from its later end, which is at most `gap` nearer.
-            width = (self.support + gap) / 4096
-            lags = np.concatenate([lags.ravel(), edges])
-            peaks = np.zeros(4098)
-            np.maximum.at(peaks, (lags / width).astype(int), self(lags))
-            cells = math.ceil(gap / width) + 2
-            weights = 1.001 * width * maximum_filter1d(peaks, cells, mode="constant", origin=(cells - 1) // 2)
-            lags = width * np.arange(1, len(peaks) + 1)
-        # The last term stands for the table's error and for the tail that was cut off.
-        unseen = 4 * (self.tolerance + self._rounding) * weights.sum()
-        lags, weights = np.append(lags, self.support), np.append(weights, unseen)
-        limit = min(self._limit, 500 / lags.max())
+            edges = np.r_[lags[-1] + gap, edges[edges > lags[-1] + gap]] if self._end == math.inf else edges[:1]
+        if len(edges) > 1:
+            ends, masses = self._masses(edges, gap)
+            lags, weights = np.r_[lags, ends], np.r_[weights, masses]
+        lags, weights = lags[weights > 0], weights[weights > 0] * (1 + 1e-9)
+        limit = min(self.table.limit, 500 / lags.max(initial=self.support))
         return Moment(float(limit), lags=torch.from_numpy(lags), weights=torch.from_numpy(weights))
+
+    def _masses(self, edges: np.ndarray, gap: float) -> tuple[np.ndarray, np.ndarray]:
+        """The far ends of groups of cells, and a bound on the mass in each at any time."""
+        heights, cells = self._heights(edges[:-1], edges[1:]), np.arange(len(edges) - 1)
+        firsts = cells[(cells % _GROUP == 0) | (edges[1:] > self.support + gap)]
+        lasts = np.r_[firsts[1:], len(cells)]
+        if not gap:
+            return edges[lasts], np.add.reduceat(heights * np.diff(edges), firsts)
+        # The mass moves with t. A gap takes K from its later end, which is at most `gap` nearer.
+        nearest = (np.searchsorted(edges, edges[firsts] - gap) - 1).clip(0)
+        highest = np.maximum.reduceat(np.r_[heights, 0.0], np.column_stack([nearest, lasts]).ravel())[::2]
+        return edges[lasts], highest * (edges[lasts] - edges[firsts])
+
+
+UNBOUNDED_KERNEL = (
+    "The kernel is a Python function, and its samples cannot rule out a peak between them. Write it as a formula in s, "
+    "or declare a bound, as in tz.clifford.Kernel(function, bound='2 * exp(-s)')."
+)
+
+
+def _of_lag(function: Any, name: str) -> Signal:
+    signal = as_signal(in_t(function, "s", name) if isinstance(function, str) else function, name)
+    if signal.shape or signal.is_complex:
+        raise InputError(f"{name} must give one real number for each lag; it has shape {signal.shape}.")
+    return signal

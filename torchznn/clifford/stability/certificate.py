@@ -53,13 +53,15 @@ class SynchronizationCertificate(Certificate, kind="clifford.certificate"):
         """Verify the witness, the rate and the overshoot again, with plain float64 sums and eigenvalues."""
         if not self or self.system is None or self.rate is None or self.overshoot is None or not self.rate > 0:
             return False
+        # Between impulses the error must fall by what they add.
+        decay, overshoot = self.rate + self.system.impulse_rate, self.overshoot / self.system.impulse_factor
         if self.test == "algebraic":
             v = to_numpy(self.witness["v"])
-            holds = m_matrix.Comparison(self.system).holds(v, self.rate)
-            return holds and bool(self.overshoot >= np.linalg.norm(v) / v.min())
+            holds = m_matrix.Comparison(self.system).holds(v, decay)
+            return holds and bool(overshoot >= np.linalg.norm(v) / v.min())
         found = self.multipliers()
-        holds = lmi.holds(self.system, found, self.rate)
-        return holds and bool(self.overshoot**2 >= np.linalg.cond(found.P))
+        holds = not self.system.beyond_inequality and lmi.holds(self.system, found, decay)
+        return holds and bool(overshoot**2 * (1 + 1e-14) >= np.linalg.cond(found.P))
 
     def multipliers(self) -> Multipliers:
         """The witness of the matrix inequality, as NumPy arrays."""

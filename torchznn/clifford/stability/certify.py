@@ -26,10 +26,11 @@ def unknown(reason: str) -> SynchronizationCertificate:
 
 def from_weights(system: ErrorSystem, v: np.ndarray) -> SynchronizationCertificate | None:
     """The certificate that the weights v give, if it passes its own check."""
-    rate = system.lags.fastest(*m_matrix.Comparison(system).rows(v))
+    rate = m_matrix.Comparison(system).fastest(v) - system.impulse_rate
+    overshoot = m_matrix.overshoot(v) * system.impulse_factor
     reason = "The algebraic test holds: the comparison matrix is a nonsingular M-matrix."
     witness = {"v": torch.from_numpy(v)}
-    result = SynchronizationCertificate("certified", reason, witness, rate, m_matrix.overshoot(v), "algebraic", system)
+    result = SynchronizationCertificate("certified", reason, witness, rate, overshoot, "algebraic", system)
     return result if result.check() else None
 
 
@@ -41,7 +42,8 @@ def from_multipliers(system: ErrorSystem, found: Multipliers | None) -> Synchron
     arrays = zip(("P", "R1", "R2", "R3", "alphas"), (found.P * scale, *found.R * scale, found.alphas), strict=True)
     witness = {name: torch.from_numpy(array) for name, array in arrays}
     reason = f"The matrix inequality holds at alphas ({', '.join(f'{alpha:.4g}' for alpha in found.alphas)})."
-    rate, overshoot = lmi.rate(system, found.alphas), lmi.overshoot(found.P)
+    rate = lmi.rate(system, found.alphas) - system.impulse_rate
+    overshoot = lmi.overshoot(found.P) * system.impulse_factor
     result = SynchronizationCertificate("certified", reason, witness, rate, overshoot, "lmi", system)
     return result if result.check() else None
 
@@ -58,7 +60,8 @@ def shortfall(system: ErrorSystem, found: Multipliers, decay: float = 0.0) -> fl
 def by_comparison(system: ErrorSystem, rate: float = 0.0) -> SynchronizationCertificate:
     """The algebraic test, which reaches `rate` if any weights do."""
     comparison = m_matrix.Comparison(system)
-    v = comparison.search(rate) if rate else None
+    decay = rate + system.impulse_rate
+    v = comparison.search(decay) if decay else None
     v = comparison.search() if v is None else v
     return (None if v is None else from_weights(system, v)) or unknown("The algebraic test fails.")
 
@@ -96,6 +99,8 @@ def by_search(system: ErrorSystem) -> SynchronizationCertificate:
                 raise
         else:
             result = fastest(result, from_multipliers(system, solved and lmi.tighten(system, solved)))
+    if result is None and missing < 0 < system.impulse_rate:
+        return unknown("The matrix inequality holds between the impulses, but at too low a rate.")
     return result or unknown(f"The matrix inequality fails: at the best alphas found, α1 is short by {missing:.2g}.")
 
 

@@ -1,6 +1,7 @@
 """The rate of decay that a Halanay inequality gives on a time scale."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,15 +46,20 @@ class Lags(Result, kind="clifford.lags"):
 
     def fastest(self, present: Any, delayed: np.ndarray) -> float:
         """The largest decay that `allow` accepts, or 0. The kernel's moment is infinite from its own rate on."""
-        if not self.allow(0.0, present, delayed):
-            return 0.0
-        low, high = 0.0, float(np.min(present))
-        while self.allow(high, present, delayed):
-            low, high = high, 2 * high
-        while high - low > 1e-9 * high and high > 1e-300:
-            middle = (low + high) / 2
-            low, high = (middle, high) if self.allow(middle, present, delayed) else (low, middle)
-        return low * (1 - 1e-9)
+        return largest(lambda decay: self.allow(decay, present, delayed), float(np.min(present)))
+
+
+def largest(allows: Callable[[float], bool], guess: float) -> float:
+    """A little less than the largest decay that a test allows, or 0."""
+    if not allows(0.0):
+        return 0.0
+    low, high = 0.0, guess
+    while allows(high):
+        low, high = high, 2 * high
+    while high - low > 1e-9 * high and high > 1e-300:
+        middle = (low + high) / 2
+        low, high = (middle, high) if allows(middle) else (low, middle)
+    return low * (1 - 1e-9)
 
 
 def halanay_rate(
@@ -74,7 +80,7 @@ def halanay_rate(
         alpha2: α2.
         alpha3: α3, which counts only with a kernel.
         delay: τ, the span of the supremum.
-        kernel: K.
+        kernel: K. One that is a Python function needs its `bound`.
         timescale: the reals by default.
 
     >>> round(tz.clifford.halanay_rate(6.975, 3.175, 3, delay=0.8, kernel=tz.ExponentialKernel(2.0)), 4)

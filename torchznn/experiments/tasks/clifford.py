@@ -7,7 +7,8 @@ import torch
 from omegaconf import OmegaConf
 
 from torchznn.clifford import Synchronization, design_gains
-from torchznn.clifford.reading import GAINS, build_pair, named, read_settings
+from torchznn.clifford.reading import GAINS, named, read_settings, starts
+from torchznn.clifford.synchronization import build_pair
 from torchznn.core.errors import InputError
 from torchznn.core.ode.solve import solve
 from torchznn.core.results.base import to_numpy
@@ -39,7 +40,8 @@ def synchronize(config: SynchronizationSettings, run: Run) -> Metrics:
     """Simulate drive and response under the given, designed or no gains."""
     settings = cast(dict[str, Any], OmegaConf.to_container(config.network, resolve=True, throw_on_missing=True))
     path = settings.pop("path")
-    pair, given = build_pair((read_settings(path) if path is not None else {}) | named(settings, "network"))
+    settings = (read_settings(path) if path is not None else {}) | named(settings, "network")
+    pair, given = build_pair(settings), starts(settings, columns=True)
     work = workloads.delayed_networks(pair.network.neurons * pair.network.algebra.dim, config.duration)
     network = pair.network.to(run.device_for(*work))
     if not config.control:
@@ -51,14 +53,14 @@ def synchronize(config: SynchronizationSettings, run: Run) -> Metrics:
     pair.to(run.device)
     random = torch.Generator().manual_seed(count(config.seed, "seed", 0))
     drawn = torch.randn(2, network.neurons, network.algebra.dim, generator=random, dtype=torch.float64)
-    starts = [(drawn[i] if start is None else start).to(run.device) for i, start in enumerate(given)]
+    pasts = [(drawn[i] if start is None else start).to(run.device) for i, start in enumerate(given)]
     first = network.timescale.nearest(0.0).item()
     t = network.timescale.grid(first, first + positive(config.duration, "duration"), config.spacing)
     if len(t) < 2:
         raise InputError(f"{network.timescale} has no time within duration={config.duration} after t = {first:g}.")
     certificate = pair.certify()
     with run.progress("Simulating") as progress:
-        solution = solve(pair, starts, t, rtol=config.rtol, atol=config.atol, progress=progress)
+        solution = solve(pair, pasts, t, rtol=config.rtol, atol=config.atol, progress=progress)
     error = cast(torch.Tensor, solution.residual)
     run.save("solution", solution)
     run.curve("error/residual", error)

@@ -1,0 +1,60 @@
+"""The linear decay of a state, which is solved for exactly within a panel, so that no gain makes a run stiff."""
+
+import torch
+from torch import Tensor
+
+from torchznn.core.guards import is_differentiated
+from torchznn.core.ode.collocation.basis import Basis
+
+# Rates that differ by less than this over a panel share one matrix, and the iteration takes up the difference.
+_MILD = 2.0
+
+
+def response(basis: Basis, width: float, rate: Tensor | float) -> Tensor:
+    """The matrices (..., S, S) that take g at a panel's points to x there, for x' = g − rate·x and x(start) = 0."""
+    slopes = basis.differentiation[1:, 1:]
+    if isinstance(rate, Tensor):
+        slopes = slopes.to(rate.device)
+        rate = rate.double()[..., None, None]
+    matrix = slopes / width + rate * torch.eye(basis.degree, dtype=slopes.dtype, device=slopes.device)
+    return torch.nn.functional.pad(torch.linalg.inv_ex(matrix).inverse, (1, 0, 1, 0))
+
+
+class Damping:
+    """The rates `own` (copies, *batch, n) of a run, or None."""
+
+    def __init__(self, own: Tensor | None) -> None:
+        self.own, self.least, self.most = own, 0.0, 0.0
+        self.excess: Tensor | None = None
+        if own is not None:
+            low, self.most = map(float, own.detach().aminmax())
+            # Growth is left to the iteration, since its matrix can be singular.
+            self.least = max(low, 0.0)
+            if low != self.most or low < 0 or is_differentiated(own):
+                self.excess = own - self.least
+
+
+class Step:
+    """x' = g − rate·(x − x(start)) on one panel. `explicit` is the part of the damping that g must still hold."""
+
+    def __init__(self, damping: Damping, basis: Basis, width: float, start: Tensor) -> None:
+        self.rate: Tensor | float
+        self.rate, self.explicit = damping.least, damping.excess
+        if damping.own is None or (damping.most - damping.least) * width <= _MILD:
+            self._matrix = response(basis, width, self.rate).to(start)
+        else:
+            self.rate = damping.own.detach().clamp(min=0)
+            self.explicit = damping.own - self.rate
+            rates, index = self.rate.flatten().unique(return_inverse=True)
+            self._matrix = response(basis, width, rates).to(start)[index]
+        self.start, self._flat = start, start.reshape(1, -1)
+
+    def states(self, g: Tensor) -> Tensor:
+        """x at the points, from g there."""
+        if self._matrix.ndim == 2:
+            return torch.addmm(self._flat, self._matrix, g.flatten(1)).view_as(g)
+        return (self._flat + torch.einsum("eij,je->ie", self._matrix, g.flatten(1))).reshape(g.shape)
+
+    def decay(self, X: Tensor) -> Tensor:
+        """What the rate has beside g."""
+        return self.rate * (self.start - X)

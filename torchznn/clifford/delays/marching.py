@@ -1,0 +1,157 @@
+"""Crossing an interval panel by panel: where each one ends, and when to give up."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.clifford.delays.history import Span
+from torchznn.clifford.delays.panel import MAX_ITERATIONS, Panel, PanelSolver
+from torchznn.core.errors import SolverError
+from torchznn.core.ode.flow import Settings
+
+# A jump is known to this share of the times around it.
+_BLUR = 1e-14
+_MAX_GROWTH = 4.0
+# A panel this much narrower than the run is closing in on a jump, and no longer scales its tolerance to a small state.
+_NARROW = 1e-6
+# The most panels in a row that are too narrow to halve and still miss the tolerance.
+_MAX_FORCED = 8
+# The pace is judged over this many tries, and a run ends after this many hopeless stretches.
+_STRETCH, _HOPELESS = 150, 3
+# For each node of a panel: its largest strain, and its largest decay at the start, when derivatives are taken.
+_STRAIN, _DECAY = 0.2, 0.4
+# A run takes about this many nodes at least, and a history that a delay reads about this many.
+_NODES_IN_RUN, _NODES_IN_HISTORY = 100, 200
+
+
+def degree_for(numbers: int, rtol: float) -> int:
+    """The nodes in a panel: many while a call costs more than its `numbers` do, and fewer at a loose tolerance."""
+    digits = -math.log10(max(rtol, 1e-13))
+    most = 24 if numbers <= 256 else 14 if numbers <= 2048 else 10
+    return int(min(max(5 * digits, 8), most))
+
+
+class Marcher:
+    """Chooses the panels of a run from `first` to `last`. They end on all `stops`, which may be added on the way."""
+
+    def __init__(self, solver: PanelSolver, settings: Settings, first: float, last: float, stops: np.ndarray) -> None:
+        self.solver, self.settings, self.first, self.last, self.stops = solver, settings, first, last, stops
+        self.degree = solver.basis.degree
+        self.steps = self.rejected = self.evaluations = 0
+        self._longest = min(settings.max_step, (last - first) * self.degree / _NODES_IN_RUN)
+        self._width = math.inf
+        #: Ends that bracket a jump which no one announced, the nearest last.
+        self._brackets: list[float] = []
+        self._failures = self._forced = self._slow = 0
+        self._mark, self._pace = first, 0.0
+
+    def next(self, now: float, X: Tensor, stop: float) -> Panel:
+        """The next panel that meets the tolerance, from the state X at `now` towards `stop`."""
+        blur = self.blur(now, stop)
+        if self._width == math.inf:
+            self._width = self._first_width(now, X)
+        while True:
+            span, margins = self._propose(now, stop, blur)
+            panel = self.solver.solve(span, X, margins, relative=span.width > _NARROW * (self.last - self.first))
+            self.evaluations += panel.iterations * (self.degree + 1)
+            if self._judge(panel, narrowest=span.width <= 4 * blur):
+                self.solver.accept()
+                self.steps += 1
+                self._check_budget(span.stop)
+                return panel
+            self.rejected += 1
+            self._check_budget(now)
+
+    def blur(self, now: float, stop: float) -> float:
+        """How well a jump between these times is placed."""
+        return _BLUR * max(abs(now), abs(stop), self.last - self.first)
+
+    def _first_width(self, now: float, X: Tensor) -> float:
+        sensitivity = self.solver.dynamics.sensitivity(np.array([now]), X, None)
+        rate = max(sensitivity / (2 * _STRAIN), self.solver.damping.most / _DECAY)
+        return min(self.degree / rate if 0 < rate < math.inf else math.inf, self._longest)
+
+    def _propose(self, now: float, stop: float, blur: float) -> tuple[Span, tuple[float, float]]:
+        """The next panel, and how far inside its ends the signals are read."""
+        before, after = self.stops.searchsorted((now - 4 * blur, now + 4 * blur))
+        end = self.stops[after] if after < len(self.stops) and self.stops[after] < stop - 4 * blur else stop
+        while self._brackets and self._brackets[-1] <= now:
+            self._brackets.pop()
+        target = min([float(end), *self._brackets[-1:]])
+        width = max(min(self._width, self._widest(now)), 2 * blur)
+        # Equal parts leave no sliver before the target.
+        parts = math.ceil((target - now) / width - 0.1)
+        span = Span(now, target if parts <= 1 else now + (target - now) / parts)
+        margin = min(blur, span.width / 4)
+        return span, (margin * (after > before), margin * (span.stop == end))
+
+    def _widest(self, now: float) -> float:
+        history = self.solver.dynamics.history
+        if history.start.constant or now >= history.start.t0 + history.length:
+            return self._longest
+        return min(self._longest, history.length * self.degree / _NODES_IN_HISTORY, 4 * history.start.max_step)
+
+    def _judge(self, panel: Panel, narrowest: bool) -> bool:
+        """Whether the panel stands. Either way it sets the width of the next."""
+        width, most_strain = panel.span.width, _STRAIN * self.degree
+        if narrowest and panel.error > 1:
+            self._forced += 1
+            if panel.error == math.inf or self._forced > _MAX_FORCED:
+                raise _failure(panel.span.start, "its panels have shrunk to nothing", _SINGULAR)
+            self._brackets.clear()
+            return True
+        factor = min(
+            0.9 * max(panel.error, 1e-12) ** (-1.3 / self.degree),
+            0.7 * MAX_ITERATIONS / panel.iterations,
+            0.9 * most_strain / max(panel.strain, 1e-12),
+            _MAX_GROWTH,
+        )
+        if panel.error <= 1 and panel.strain <= most_strain:
+            if self._brackets and _jump_in(panel):
+                self._brackets.clear()
+            # A panel that a stop cut short says little about wider ones.
+            self._width = width * factor if width > 0.5 * self._width else max(self._width, width * factor)
+            self._failures = self._forced = 0
+            return True
+        if panel.error < math.inf and panel.error > 1 and (bracket := _jump_in(panel)):
+            self._brackets += [end for end in bracket[::-1] if panel.span.start < end < panel.span.stop]
+            if self._brackets and self._brackets[-1] < panel.span.stop:
+                return False
+        self._failures += 1
+        self._width = width * min(max(factor, 0.3), 0.8 if self._failures == 1 else 0.4)
+        return False
+
+    def _check_budget(self, now: float) -> None:
+        """Stop when the budget is spent, or as soon as a steady crawl shows that it will be."""
+        tried, budget = self.steps + self.rejected, self.settings.max_steps
+        if tried >= budget and now < self.last:
+            raise _failure(now, f"the budget of {budget:,} panels is spent", _SLOW)
+        if tried % _STRETCH == 0:
+            pace = (now - self._mark) / _STRETCH
+            hopeless = self.last - now > 3 * pace * (budget - tried) and pace <= 1.5 * self._pace
+            self._mark, self._pace, self._slow = now, pace, self._slow + 1 if hopeless else 0
+            if self._slow >= _HOPELESS:
+                raise _failure(now, f"panels of {pace:.1e} cannot reach the end within {budget:,} tries", _SLOW)
+
+
+@torch.no_grad()
+def _jump_in(panel: Panel) -> tuple[float, float] | None:
+    """Two neighbouring times of a panel between which the rate of one entry does most of its moving."""
+    moves = (panel.g.diff(dim=0).abs_() / panel.scale).flatten(1)
+    worst = moves[:, int(moves.amax(0).argmax())].tolist()
+    gap = int(np.argmax(worst))
+    return (float(panel.times[gap]), float(panel.times[gap + 1])) if worst[gap] > 0.6 * sum(worst) else None
+
+
+def _failure(now: float, cause: str, advice: str) -> SolverError:
+    return SolverError(f"The network stopped at t = {now:.6g}: {cause}. {advice}", now)
+
+
+_SINGULAR = "The state has a pole there, or a weight, an input or an activation overflows or is not finite."
+_SLOW = (
+    "It is near a pole, its weights are very large, or it chatters at a jump of a weight or of the activation. Loosen "
+    "rtol or raise max_steps. For weights that switch, tz.clifford.Memristive follows a state that slides along the "
+    "threshold; TimeScale.discrete takes Euler's steps through any jump."
+)

@@ -1,0 +1,137 @@
+"""One panel: collocation at the Radau nodes, by Picard's iteration with the damping solved for exactly."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.clifford.delays.damping import Damping, Step
+from torchznn.clifford.delays.dynamics import Dynamics
+from torchznn.clifford.delays.equations import Field
+from torchznn.clifford.delays.history import Span, mix
+from torchznn.clifford.delays.switching import Switches
+from torchznn.core.guards import is_differentiated
+from torchznn.core.ode.flow import Settings
+
+MAX_ITERATIONS = 48
+# After this many passes, a change that has stopped shrinking ends the try.
+_PATIENCE = 10
+# The iteration ends when a pass moves the states by less than this share of the tolerance.
+_SETTLED = 0.1
+# A pass is expected to cut the change by at most this factor, which says how many need no check.
+_CONTRACTION = 6.0
+# Errors below this many roundings of a member's size are not asked for.
+_ROUNDINGS = 16
+
+
+@dataclass
+class Panel:
+    """States X and their rates without the damping, g, at `times`, which are the start and the nodes of `span`.
+
+    `error` is the largest in units of `scale`, the tolerance of each entry; it is infinite if the iteration failed.
+    """
+
+    span: Span
+    times: np.ndarray
+    X: Tensor
+    g: Tensor
+    scale: Tensor
+    field: Field
+    step: Step
+    iterations: int
+    error: float = math.inf
+    #: Where derivatives are taken, the width times the fastest rate of a small change.
+    strain: float = 0.0
+
+
+class PanelSolver:
+    """Solves panels for one run, and keeps the size of each member, on which the absolute tolerance depends."""
+
+    def __init__(self, dynamics: Dynamics, switches: Switches | None, settings: Settings) -> None:
+        self.dynamics, self.switches, self.settings, self.basis = dynamics, switches, settings, dynamics.basis
+        self.damping = Damping(dynamics.equations.own)
+        state = dynamics.start.state
+        self._points = self.basis.points.numpy()
+        self._top = self.basis.to_legendre[-1:].to(state)
+        self._precision = torch.finfo(state.dtype)
+        self._size = self._trial_size = state.new_zeros(())
+        self._expected, self._last_width = 4, 0.0
+
+    def solve(self, span: Span, X0: Tensor, margins: tuple[float, float], relative: bool) -> Panel:
+        """The panel from the state X0. Signals are read `margins` inside its ends, where they may jump."""
+        times = (span.start + span.width * self._points).clip(span.start + margins[0], span.stop - margins[1])
+        step = Step(self.damping, self.basis, span.width, X0)
+        field = self.dynamics.on_panel(times, span, step.explicit)
+        field.known = field.known - step.rate * X0
+
+        def rate(X: Tensor) -> Tensor:
+            return field(X, X) if self.switches is None else self.switches.rate(field, X, step)
+
+        X = X0.expand(len(times), *X0.shape[1:]).contiguous()
+        passes = self._expected if span.width > 0.2 * self._last_width else min(self._expected, 3)
+        iterations, change = 0, math.inf
+        while change > _SETTLED:
+            before, g, X = _iterate(rate, step, X, passes)
+            iterations += passes
+            scale = self._scale(X, relative)
+            last, change = change, float((X - before).detach().abs_().div_(scale).max())
+            stalled = iterations >= MAX_ITERATIONS or (iterations >= _PATIENCE and change > 0.9 * last)
+            if not change < math.inf or (change > _SETTLED and stalled):
+                return Panel(span, times, X, g, scale, field, step, iterations)
+            passes = math.floor(math.log(max(change, 1e-3) / _SETTLED, _CONTRACTION)) + 1
+            self._expected, self._last_width = max(iterations + min(passes, 0), 2), span.width
+        panel = Panel(span, times, X, g, scale, field, step, iterations)
+        panel.error = self._error(panel)
+        if panel.error <= 1 and is_differentiated(X):
+            self._settle_derivatives(panel, rate)
+        return panel
+
+    def accept(self) -> None:
+        self._size = self._trial_size
+
+    def _scale(self, X: Tensor, relative: bool) -> Tensor:
+        """The tolerance of each entry. The default `atol` shrinks with a member that has been small all along."""
+        peak = X.detach().abs().amax(0)
+        size = self._trial_size = torch.maximum(self._size, peak.amax((0, -1), keepdim=True))
+        atol = self.settings.atol
+        if relative and not self.settings.atol_given:
+            floor = size.clamp(max=1.0).mul_(atol).add_(self._precision.tiny)
+            return peak.mul_(self.settings.rtol).add_(floor.add_(size, alpha=_ROUNDINGS * self._precision.eps))
+        return peak.mul_(self.settings.rtol).add_(size, alpha=_ROUNDINGS * self._precision.eps).add_(atol)
+
+    @torch.no_grad()
+    def _error(self, panel: Panel) -> float:
+        """The last Legendre coefficient of the states and the next, which the rates give. So does a kernel's integral.
+
+        The rate at the start is not one of the equations, so it also shows what happens before the first node.
+        """
+        step = panel.step
+        reach = 1 / ((2 * self.basis.degree + 1) / panel.span.width + step.rate)
+        tails = mix(self._top, panel.X - step.start).abs_() + mix(self._top, panel.g).abs_() * reach
+        error = float(tails.div_(panel.scale).max())
+        if (integral := panel.field.integral) is not None:
+            peak = integral.abs().amax(0)
+            size = peak.amax((0, -1), keepdim=True)
+            scale = peak * self.settings.rtol + size * (_ROUNDINGS * self._precision.eps) + self.settings.atol
+            error = max(error, float(mix(self._top, integral - integral[:1]).abs_().div_(scale).max()))
+        return error
+
+    def _settle_derivatives(self, panel: Panel, rate: Callable[[Tensor], Tensor]) -> None:
+        """A state at rest settles in one pass, but its derivatives need as many as any small change would."""
+        panel.strain = panel.span.width * self.dynamics.sensitivity(panel.times, panel.X, panel.step.explicit)
+        needed, left = 1, 1.0
+        while left > max(self.settings.rtol, self._precision.eps) and needed < MAX_ITERATIONS:
+            left, needed = left * panel.strain / needed, needed + 1
+        if needed > panel.iterations:
+            _, panel.g, panel.X = _iterate(rate, panel.step, panel.X, needed - panel.iterations)
+
+
+def _iterate(rate: Callable[[Tensor], Tensor], step: Step, X: Tensor, passes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The last guess, the rates there, and the states that they give."""
+    for _ in range(passes):
+        before, g = X, rate(X)
+        X = step.states(g)
+    return before, g, X
