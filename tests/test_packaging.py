@@ -38,6 +38,8 @@ def test_the_wheel_is_whole(site):
     assert names(site / "torchznn/conf", "*.yaml") == names(ROOT / "conf", "*.yaml")
     for pattern in ("*.py", "*.pyi", "py.typed"):
         assert names(site / "torchznn", pattern) == names(ROOT / "torchznn", pattern)
+    # With an __init__.py, this folder would hide Hydra's other plugins.
+    assert names(site / "hydra_plugins", "*.py") == {Path("_torchznn_launchers.py")}
 
 
 @pytest.mark.parametrize(

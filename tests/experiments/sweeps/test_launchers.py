@@ -26,6 +26,31 @@ def test_local_jobs_get_the_cards_that_the_user_was_given(invoke, monkeypatch):
     assert pd.read_csv("out/summary.csv").cards.tolist() == [5, 3]
 
 
+#: A stand-in for SLURM, which runs the tasks of an array on this machine.
+CLUSTER = {
+    "sbatch": """
+        cp "$1" submitted.sh
+        export SLURM_ARRAY_JOB_ID=50 SLURM_NTASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_JOB_NODELIST=localhost
+        for task in 0 1; do
+            SLURM_JOB_ID=5$task SLURM_ARRAY_TASK_ID=$task bash submitted.sh >$task.log 2>&1 </dev/null &
+        done
+        echo Submitted batch job 50
+    """,
+    "srun": 'while [[ $1 != */python* ]]; do shift; done; exec "$@"',
+    "sacct": "echo 'JobID|State'",
+}
+
+
+def test_a_slurm_array_reports_each_job(invoke, monkeypatch, tmp_path):
+    for name, script in CLUSTER.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    status, output = invoke("simulate", "-m", "toy", "rate=-1,2", "hydra/launcher=slurm", "hydra.sweep.dir=out")
+    assert status == 1 and "Job 0 (rate=-1) failed: rate must be" in output and "1_rate-2: residual = 0.1353" in output
+    assert "gpus" not in Path("submitted.sh").read_text()
+
+
 @pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
 def test_sigterm_ends_a_sweep_and_its_jobs(start, launcher):
     arguments = "rate=1,8888,2", f"hydra/launcher={launcher}", "hydra.sweeper.max_batch_size=1"

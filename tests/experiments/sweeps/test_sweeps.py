@@ -65,6 +65,7 @@ def test_the_slurm_config_submits_one_array(start, tmp_path):
     [
         ("experiment=toy,tyo", "There is no experiment=tyo."),
         ("samples=5,6,many", "samples must be a whole number; got 'many'."),
+        ("device=cpu,gpu", "device=gpu is not available."),
         ("sample=5,6", "There is no setting sample."),
     ],
 )

@@ -1,6 +1,7 @@
 """The `device` setting. `auto` takes a GPU only for work that is large enough to gain from it."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -57,6 +58,12 @@ def choose_device(name: str, trainer: Mapping[str, Any]) -> torch.device | Autom
     if accelerator in ("gpu", "cuda") or (is_distributed(trainer) and _cards()):
         return _take("cuda", worker)
     return Automatic(worker)
+
+
+def check_name(name: str) -> None:
+    """Refuse what names a device on no machine. A sweep's jobs may have other cards than the process that starts it."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise InputError(f"device={name} is not available. Choose from auto, cpu, cuda, or cuda:N for one card.")
 
 
 def _cards() -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from torchznn.experiments.runtime.devices import check_name
 from torchznn.experiments.runtime.earlier_runs import claim, named_files
 from torchznn.experiments.runtime.processes import is_primary, join
 from torchznn.experiments.runtime.task import checked_task
@@ -36,6 +37,7 @@ def checked_settings(config: DictConfig) -> DictConfig:
     """A copy of the config without Hydra's own part, which has passed its task's schema."""
     settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     checked_task(settings)
+    check_name(settings.device)
     return settings
 
 
