@@ -99,7 +99,8 @@ def run_task(tmp_path):
     """Run a command in this process: `metrics, folder = run_task("simulate", "model=dznn")`."""
     from hydra import compose, initialize_config_dir
 
-    from torchznn.experiments.cli import CONFIGS, execute
+    from torchznn.experiments.jobs import execute
+    from torchznn.experiments.runtime.catalog import CONFIGS
 
     def run(command, *overrides):
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):

@@ -75,8 +75,8 @@ def test_a_mistake_stops_a_sweep_before_its_first_job(invoke, mistake, message):
 
 
 def test_the_sweeper_gets_the_objective(invoke, monkeypatch):
-    returned, job = [], cli._job
-    monkeypatch.setattr(cli, "_job", lambda config: returned.append(job(config)))
+    returned, job = [], cli.job
+    monkeypatch.setattr(cli, "job", lambda config: returned.append(job(config)))
     invoke(*sweep([2, -1]))
     assert returned == pytest.approx([math.exp(-2), math.nan], nan_ok=True)
 
