@@ -11,7 +11,7 @@ from torchznn.core.results.base import HEADER, restore
 
 
 def load(path: PathLike, network: nn.Module | None = None) -> Any:
-    """Restore a saved result, a saved model, or the model in a checkpoint of train.py.
+    """Restore a saved result, model or controller, or the model in a checkpoint of train.py.
 
     Nothing in the file is executed. Tensors come back on the CPU, in the precision they were saved in.
 
@@ -32,6 +32,6 @@ def load(path: PathLike, network: nn.Module | None = None) -> Any:
             for name in torchznn.__all__:
                 getattr(torchznn, name)
             return restore(read_arrays(file), file)
-    from torchznn.learning.storage import load_model
+    from torchznn.control.predictive.loading import load_model_or_controller
 
-    return load_model(file, network)
+    return load_model_or_controller(file, network)

@@ -28,14 +28,19 @@ measurement_noise: 0.0  # its standard deviation
 controller:  # the arguments of tz.PredictiveController
   _target_: torchznn.control.predictive.PredictiveController
   horizon: 20
-  output_weight: 1.0
-  move_weight: 0.01
+  output_weight: null  # weights that are null are scaled to the plant
+  move_weight: null
   terminal_weight: null
+  input_weight: null
+  input_reference: null
   bounds: null  # [low,high]
   rate_bounds: null  # [down,up], in input units a sample
-  output_bounds: null  # [low,high], soft
-  violation_weight: null
-  adaptation: 0.2
+  output_bounds: null  # [low,high]
+  violation_weight: null  # a price that makes them soft
+  measured: []  # the numbers of the inputs that are measured disturbances
+  angles: []  # the numbers of the outputs that are angles
+  blocks: null  # the number of moves, or the samples that each holds for
+  adaptation: null
   feedthrough: null
   tolerance: 1e-4
   max_iterations: 100

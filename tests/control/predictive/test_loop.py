@@ -8,28 +8,8 @@ import torch
 from matplotlib import pyplot
 
 import torchznn as tz
+from tests.control.predictive.plants import Arx, lag, ones, tank
 from torchznn.learning.models.plants import Pendulum
-from torchznn.learning.models.stepper import Stepper
-
-
-def lag(gain=1.0, dt=0.2):
-    return tz.Plant(lambda y, u: gain * u - y, 1, 1, dt)
-
-
-def ones(*shape):
-    return torch.ones(*shape, dtype=torch.float64)
-
-
-class Arx(Stepper):
-    """Coefficients are given oldest first."""
-
-    def __init__(self, a, b, feedthrough=False, bias=0.0):
-        super().__init__(1, 1, 1.0, len(a), len(b), feedthrough)
-        self.a, self.b, self.bias = ones(1).new_tensor(a), ones(1).new_tensor(b), bias
-
-    def advance(self, y, u):
-        return self.a @ y + self.b @ u + self.bias
-
 
 MODELS = {
     "first order": ([0.8], [0.2]),
@@ -54,7 +34,7 @@ def test_a_constant_disturbance_and_a_wrong_gain_leave_no_steady_error(name):
 
 def test_the_run_is_the_plants_response_and_the_horizon_shrinks():
     mpc, reference = (
-        tz.PredictiveController(lag(), 6, rate_bounds=(-0.3, 0.3)),
+        tz.PredictiveController(lag(), 6, 1, 0.01, rate_bounds=(-0.3, 0.3)),
         torch.linspace(0, 1, 9).double()[:, None],
     )
     shares = []
@@ -96,10 +76,6 @@ def test_a_history_given_to_the_controller_holds_for_the_plant():
     mpc.reset([[2.0]], [[3.0]])
     run = tz.closed_loop(model, mpc, [1.0], ones(3, 1))
     assert run.y[1].item() == pytest.approx(-0.6 * 2 + 1.5 + 0.05 * 3 + 0.05 * run.u[0].item())
-
-
-def tank():
-    return tz.Plant(lambda level, pump: 0.02 * pump - 0.03 * level.sqrt(), 1, 1, 5.0)
 
 
 def test_a_plan_is_found_where_the_guess_would_drain_the_tank():
@@ -150,7 +126,9 @@ def test_it_leaves_saturation():
 
 
 def test_a_soft_bound_holds_against_the_reference():
-    run = tz.closed_loop(lag(), tz.PredictiveController(lag(), 6, output_bounds=(None, 0.7)), [0.0], ones(12, 1))
+    mpc = tz.PredictiveController(lag(), 6, output_bounds=(None, 0.7), violation_weight=1000)
+    with pytest.warns(tz.control.predictive.ControlWarning, match="raise violation_weight"):
+        run = tz.closed_loop(lag(), mpc, [0.0], ones(12, 1))
     assert run.y[-1].item() == pytest.approx((1 + 1000 * 0.7) / 1001, abs=1e-5) and run.y.max() < 0.705
 
 

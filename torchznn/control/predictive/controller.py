@@ -1,148 +1,200 @@
 """`tz.PredictiveController`: measurements in, a plan out."""
 
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
-from torchznn.control.predictive.arguments import members, numbers, require_inputs, rows, sample
-from torchznn.control.predictive.observer import Observer
-from torchznn.control.predictive.optimizer.cost import Objective
+from torchznn.control.predictive.arguments import finite, require_inputs, rows, tensor
+from torchznn.control.predictive.backend import Array, Placement, backend_for, to_tensor
+from torchznn.control.predictive.memory import Memory
 from torchznn.control.predictive.optimizer.horizon import Horizon
-from torchznn.control.predictive.optimizer.iteration import Optimizer, Status
-from torchznn.control.predictive.optimizer.sensitivities import sensitivities
-from torchznn.control.predictive.optimizer.shooting import Dynamics, dynamics_of
-from torchznn.control.predictive.results import Plan
-from torchznn.control.predictive.steady_state import Placement, acts_at_once, idle_input
-from torchznn.control.predictive.training_range import RangeWatch
+from torchznn.control.predictive.optimizer.sensitivities import chain_of
+from torchznn.control.predictive.request import request_of
+from torchznn.control.predictive.results import Plan, Tuning
+from torchznn.control.predictive.session import Session
+from torchznn.control.predictive.settings import NAMES, Settings, checked
+from torchznn.control.predictive.sources import Sources
+from torchznn.control.predictive.start import Past, Start
+from torchznn.control.predictive.storage import FORMAT_VERSION, detached, require_known_version, write
+from torchznn.control.predictive.timing import timing_in_range
 from torchznn.core.errors import InputError
-from torchznn.core.tensors import broadcast_batches, count, positive
-from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.core.io.files import PathLike
+from torchznn.core.tensors import count
 from torchznn.learning.models.stepper import Stepper
-
-MAX_HORIZON = 100_000
-_VERDICTS = [status.name.lower().replace("_", " ") for status in Status]
-
-
-@dataclass
-class _Session:
-    """What is carried from one step to the next."""
-
-    observer: Observer
-    watch: RangeWatch
-    optimizer: Optimizer | None = None
-    #: The last plan's rows (B, H, nu + ny).
-    plan: ndarray | None = None
-    #: Whether the last reference was one trajectory for all, which may shrink to as many rows as there are plants.
-    shared: bool = False
-
-    @property
-    def applied(self) -> ndarray:
-        """The last plan's first input, (*batch, nu)."""
-        dynamics, plan = self.observer.dynamics, self.observer.history if self.plan is None else self.plan
-        return plan[:, 0, : dynamics.nu].reshape(*dynamics.batch, -1)
 
 
 class PredictiveController(nn.Module):
     """Receding-horizon control. Each `step` minimises, over the next `horizon` inputs,
 
-        J = ½ Σ (reference − y)ᵀ·output_weight·(reference − y) + ½ Σ Δuᵀ·move_weight·Δu
+        J = ½ Σ ‖reference − y‖²(output_weight) + ‖Δu‖²(move_weight) + ‖u − input_reference‖²(input_weight)
 
-    by damped Kalman-style steps, under which J never rises. The minimum is a local one. The model is evaluated on
-    its own device and the optimiser runs on the CPU in float64; plans carry no gradients.
+    by damped Kalman-style steps, under which J never rises. The minimum is a local one. Plans are found on the model's
+    device, in float64, and carry the gradient by whatever asks for one.
+
+    Every argument is also an attribute, which may be assigned between steps. `tuning` shows what was left out.
 
     Args:
-        model: a learned model or a `Plant`. After changing its weights or its device, call `reset`.
+        model: a learned model or a `Plant`.
         horizon: the number of samples that a plan covers.
-        output_weight: a number, one for each output, or a matrix (ny, ny). Zeros are allowed.
-        move_weight: the same for the moves Δu[j] = u[j] − u[j−1].
+        output_weight: a number, one for each output, or a matrix (ny, ny), in the data's units. Zeros are allowed.
+            By default it is 1/size² of each output or, beside another weight that is given, 1.
+        move_weight: the same for the moves Δu[j] = u[j] − u[j−1]. By default a move of an input's whole size costs a
+            hundredth of an error of an output's whole size.
         terminal_weight: what takes the place of `output_weight` at the last sample of a plan.
+        input_weight: the same for the inputs themselves; 0 by default.
+        input_reference: the inputs at which that costs nothing; 0 by default.
         bounds: hard limits (low, high) on the inputs; each a number, one for each input, or None.
         rate_bounds: hard limits (down, up) on the moves, in input units a sample, with down ≤ 0 ≤ up.
-        output_bounds: soft limits (low, high) on the outputs; J gains ½·violation_weight·excess² at each sample.
-        violation_weight: a number or one for each output; 1,000 times the output's weight by default.
-        adaptation: how fast a steady error of the model is learned and removed, from 0 (never) to 1.
+        output_bounds: limits (low, high) on the outputs. They hold wherever the inputs can hold them.
+        violation_weight: a number or one for each output. It makes those limits soft, at the price
+            ½·violation_weight·excess² for each sample.
+        measured: the numbers of the inputs that are measured disturbances, which the controller cannot set. A setting
+            for the inputs may leave them out.
+        angles: the numbers of the outputs that are angles in radians, for which whole turns make no difference.
+        blocks: the lengths of the blocks over which the inputs stay constant, of which the last holds to the end; or
+            the number of blocks, which then grow in length.
+        adaptation: how fast a steady error of the model is learned and removed, from 0 (never) to 1. By default it
+            follows the speed of the model's step response, and is at most 0.2.
         feedthrough: for a model that sees u[k], whether the plant's y[k] is measured after u[k] has acted. By
-            default this is read from the model's weight on u[k].
+            default it is so if u[k] moves y[k] by more than the model's error.
         curvature: whether steps use the model's second derivatives in its input, where it has one input lag.
         tolerance: a plan has converged when a further step promises less than this share of J.
         max_iterations: the most trial steps for one plan.
 
     >>> plant = tz.Plant(lambda y, u: u - y, outputs=1, inputs=1, dt=0.2)
-    >>> mpc = tz.PredictiveController(plant, horizon=10, move_weight=0.01, bounds=(0, 2))
+    >>> mpc = tz.PredictiveController(plant, horizon=10, bounds=(0, 2))
     >>> plan = mpc.step([0.0], [1.0], u_previous=[0.0])
-    >>> plan.converged, plan.u.shape, plan.u[0].item(), round(plan.y[-1].item(), 2)
+    >>> plan.converged, plan.u.shape, round(plan.u[0].item(), 9), round(plan.y[-1].item(), 2)
     (True, torch.Size([10, 1]), 2.0, 1.0)
     """
+
+    model: Stepper
+    settings: Settings
+    past: Past
 
     def __init__(
         self,
         model: Stepper,
         horizon: int,
-        output_weight: Any = 1.0,
-        move_weight: Any = 0.01,
+        output_weight: Any = None,
+        move_weight: Any = None,
         *,
         terminal_weight: Any = None,
+        input_weight: Any = None,
+        input_reference: Any = None,
         bounds: Any = None,
         rate_bounds: Any = None,
         output_bounds: Any = None,
         violation_weight: Any = None,
-        adaptation: float = 0.2,
+        measured: Any = (),
+        angles: Any = (),
+        blocks: Any = None,
+        adaptation: float | None = None,
         feedthrough: bool | None = None,
         curvature: bool = True,
         tolerance: float = 1e-4,
         max_iterations: int = 100,
     ) -> None:
+        given = {name: value for name, value in locals().items() if name in NAMES}
         super().__init__()
         require_inputs(model, "model")
-        self.model, self.horizon = model, count(horizon, "horizon")
-        if self.horizon > MAX_HORIZON:
-            raise InputError(f"horizon may be at most {MAX_HORIZON:,} samples; got {self.horizon:,}.")
-        if isinstance(model, NeuralIntegrator):
-            delay = max(model.settings["delay"])
-            if self.horizon <= delay - model.feedthrough:
-                raise InputError(
-                    f"The model has a dead time of {delay} samples, so within a horizon of {self.horizon} an input "
-                    "has no effect. Choose a horizon that covers the dead time and most of the response."
-                )
-        weights = output_weight, move_weight, terminal_weight
-        self.objective = Objective(
-            model.inputs, model.outputs, *weights, bounds, rate_bounds, output_bounds, violation_weight
-        )
-        self.adaptation, self.tolerance = (
-            positive(adaptation, "adaptation", zero=True),
-            positive(tolerance, "tolerance"),
-        )
-        if self.adaptation > 1:
-            raise InputError(f"adaptation must lie between 0 and 1; got {adaptation}.")
-        self.feedthrough, self.curvature = feedthrough, bool(curvature)
-        self.max_iterations = count(max_iterations, "max_iterations", 0)
+        self._modules["model"] = model
+        self._memory: Memory | None = None
+        self._session: Session | None = None
+        self._adopt(checked(Settings(**given), model))
         self.reset()
 
+    # The settings as attributes.
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model":
+            return self._modules[name]
+        if name == "feedthrough" and self.settings.feedthrough is None:
+            timing = self._memory.timing if self._memory else timing_in_range(self.model)
+            return timing and timing.at_once
+        return getattr(self.settings, name) if name in NAMES else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in NAMES:
+            self.configure(**{name: value})
+        elif name == "model":
+            self._replace_model(value)
+        else:
+            super().__setattr__(name, value)
+
+    def configure(self, **changes: Any) -> None:
+        """Change several settings at once, and keep all that is known of the plant. A refusal changes nothing."""
+        if unknown := sorted(changes.keys() - NAMES):
+            raise InputError(f"A controller has no setting {unknown[0]}; it has {', '.join(sorted(NAMES))}.")
+        settings = checked(dataclasses.replace(self.settings, **changes), self.model)
+        timing = changes.get("feedthrough") if self.model.feedthrough else None
+        if self._memory and timing not in (None, self._memory.timing.at_once):
+            raise InputError("feedthrough says how the past was measured, so call reset() before you change it.")
+        self._adopt(settings)
+
+    def _adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        self._parameters.clear()
+        self._parameters.update({name: x for name, x in vars(settings).items() if isinstance(x, nn.Parameter)})
+        self._sources: Sources | None = None
+        self._session = None
+
+    def _replace_model(self, model: Stepper) -> None:
+        require_inputs(model, "model")
+        settings, old = checked(self.settings, model), self.model
+        layout = "outputs", "inputs", "dt", "output_lags", "input_lags", "feedthrough", "state_size", "output_indices"
+        if self.started and any(getattr(model, name) != getattr(old, name) for name in layout):
+            raise InputError("This model has other sizes, lags or states than the last; call reset() first.")
+        self._modules["model"] = model
+        self._adopt(settings)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._adopt(dataclasses.replace(self.settings, **self._parameters))  # type: ignore[arg-type]
+        return self
+
     def extra_repr(self) -> str:
-        return f"horizon={self.horizon}"
+        return f"horizon={self.horizon}, feedthrough={self.feedthrough}"
+
+    @property
+    def started(self) -> bool:
+        """Whether it has made a step since the last `reset`."""
+        return self._memory is not None
+
+    @property
+    def tuning(self) -> Tuning:
+        """What it runs with. The defaults are scaled at the first step, and then stay until `reset`."""
+        if self._memory is None:
+            raise InputError("The defaults are scaled at the first step, so make one before you ask for the tuning.")
+        return self._running(self._memory, self.model.placement()).tuning()
+
+    # Running.
 
     def reset(self, y_past: Any = None, u_past: Any = None) -> None:
-        """Forget the last plan and what was learned of the model's error, and set the history of a lagged model.
+        """Forget the last plan and all that was learned of the plant, and set the history of the model.
 
         Args:
             y_past: the rows (n, *batch, ny) of the log before the measurement that the next `step` gets.
             u_past: the same rows (n, *batch, nu) of the inputs. Before the rows given, a steady state is assumed.
         """
-        given = (y_past, "y_past", self.model.outputs), (u_past, "u_past", self.model.inputs)
-        self.past = tuple(None if x is None else rows(x, name, width) for x, name, width in given)
-        self._session: _Session | None = None
-
-    @property
-    def started(self) -> bool:
-        """Whether it has made a step since the last `reset`."""
-        return self._session is not None
+        y, u = _log(y_past, "y_past", self.model.outputs), _log(u_past, "u_past", self.model.inputs)
+        self.past = y, u
+        self._memory = self._session = self._sources = None
 
     def step(
-        self, y: Any, reference: Any, u_previous: Any = None, *, guess: Any = None, max_iterations: int | None = None
+        self,
+        y: Any,
+        reference: Any,
+        u_previous: Any = None,
+        *,
+        measured: Any = None,
+        missing: Any = None,
+        guess: Any = None,
+        max_iterations: int | None = None,
     ) -> Plan:
         """Plan from a new measurement. Call it once a sample, and apply `plan.u[0]`.
 
@@ -152,120 +204,61 @@ class PredictiveController(nn.Module):
                 covers n samples. A set point (ny,) holds over the whole horizon.
             u_previous: the input last applied, (*batch, nu). By default it is the first of the last plan or, at the
                 start, the last of `u_past` or the first of `guess`. Without these it is the allowed value nearest
-                to 0; for a model with lags or a training range without 0, the input that holds it at rest at `y`.
+                to 0; for a model with lags, hidden states or a training range without 0, the input that holds it at
+                rest at `y`.
+            measured: the measured inputs from now on, (n, *batch, ·), whose last row holds on.
+            missing: the numbers of the outputs that were not measured this time, or flags (*batch, ny) for them.
+                Their entries of `y` are not read.
             guess: inputs (n, *batch, nu) to start from, in place of the last plan. A short guess is held.
             max_iterations: a cap for this step alone.
         """
-        model, session = self.model, self._session
-        limit = self.max_iterations if max_iterations is None else count(max_iterations, "max_iterations", 0)
-        measured = sample(y, "y", model.outputs)
-        wanted, shared = self._reference(reference, measured.shape)
-        previous = None if u_previous is None else sample(u_previous, "u_previous", model.inputs)
-        inputs = None if guess is None else rows(guess, "guess", model.inputs)
-        if session is None:
-            where = model.placement(y, reference, u_previous, guess)
-            previous = self._first_input(measured, inputs, where) if previous is None else previous
-            shapes = {"y": measured.shape[:-1], "u_previous": previous.shape[:-1]}
-            series = {"reference": wanted, "guess": inputs, "y_past": self.past[0], "u_past": self.past[1]}
-            batch = broadcast_batches(**shapes, **{name: x.shape[1:-1] for name, x in series.items() if x is not None})
+        if isinstance(y, np.ma.MaskedArray) and missing is None:
+            missing = np.ma.getmaskarray(y)
+        given = (
+            tensor(y, "y"),
+            tensor(reference, "reference"),
+            tensor(u_previous, "u_previous"),
+            tensor(guess, "guess"),
+            tensor(measured, "measured"),
+        )
+        sources = self._current_sources()
+        model, settings, memory = self.model, self.settings, self._memory
+        limit = settings.max_iterations if max_iterations is None else count(max_iterations, "max_iterations", 0)
+        if self._session is None:
+            where = self.model.placement(y, reference, u_previous, guess, measured)
         else:
-            batch = session.observer.dynamics.batch
-            previous = session.applied if previous is None else previous
-        measured, wanted = members(measured[None], "y", batch)[:, 0], members(wanted, "reference", batch)
-        inputs = None if inputs is None else members(inputs, "guess", batch)
-        previous = members(previous[None], "u_previous", batch)[:, 0]
-        self.objective.require_reachable(previous)
+            where = self._session.where
+        tracked = torch.is_grad_enabled() and sources.want_gradients(given, where)
+        xp = backend_for(where[1], tracked)
+
+        request = request_of(xp, model, settings, given, missing, memory is not None and memory.shared)
+        batch = request.batch(y_past=self.past[0], u_past=self.past[1]) if memory is None else memory.batch
+        request = request.spread(xp, batch)
         with np.errstate(all="ignore"):
-            if session is None:
-                observer = Observer(*self._begin(model, measured, previous, batch, where), self.adaptation)
-                session = self._session = _Session(observer, RangeWatch(model))
-            else:
-                session.observer.update(previous, measured)
-            session.shared = shared
-            return self._plan(session, wanted, inputs, limit, y)
+            if memory is None:
+                memory = Start(xp, self.model, settings, where, batch, self.past).memory(request)
+            session = self._session or Session(self.model, settings, where, memory)
+            try:
+                return session.step(xp, request, limit, y)
+            finally:
+                # A warning may have been turned into an error after the plan was made.
+                if session.memory.plan is not None:
+                    self.__dict__.update(_session=session, _memory=session.memory)
 
-    def _first_input(self, y: ndarray, guess: ndarray | None, where: Placement) -> ndarray:
-        """The input (..., nu) that is taken to have been applied before the first step, when none is given."""
-        if self.past[1] is not None:
-            return self.past[1][-1]
-        bounds = self.objective.inputs
-        return idle_input(self.model, y, bounds, where) if guess is None else np.clip(guess[0], *bounds)
+    def _current_sources(self) -> Sources:
+        """What the plans depend on. A tensor among that may have changed in place, as under an optimiser."""
+        if self._sources is not None and self._sources.changed():
+            self._adopt(checked(self.settings, self.model))
+        if self._sources is None:
+            self._sources = Sources(self.model, self.settings, self.past)
+        return self._sources
 
-    def _begin(
-        self, model: Stepper, y: ndarray, previous: ndarray, batch: tuple[int, ...], where: Placement
-    ) -> tuple[Dynamics, ndarray]:
-        """The evaluator of a model or a plant, and its history up to the measurement y (B, ny), from `past`."""
-        at_once = acts_at_once(model, y, previous, where) if self.feedthrough is None else self.feedthrough
-        dynamics = dynamics_of(model, at_once, batch, *where)
-        y_past, u_past = (None if x is None else members(x, "the history", batch) for x in self.past)
-        if u_past is not None and not (at_once and model.feedthrough):
-            # The log's last input is the one that led to y, and `previous` stands for it.
-            u_past = u_past[:, :-1]
-        columns = []
-        for past, newest in ((u_past, previous[:, None]), (y_past, y[:, None])):
-            known = newest if past is None else np.concatenate([past, newest], 1)
-            columns.append(known[:, np.maximum(np.arange(-dynamics.past, 0) + known.shape[1], 0)])
-        return dynamics, np.concatenate(columns, 2)
+    def _running(self, memory: Memory, where: Placement) -> Session:
+        self._current_sources()
+        with np.errstate(all="ignore"):
+            return self._session or Session(self.model, self.settings, where, memory)
 
-    def _reference(self, reference: Any, shape: tuple[int, ...]) -> tuple[ndarray, bool]:
-        """Its rows, and whether they were given as one trajectory for all."""
-        ny, wanted = self.model.outputs, numbers(reference, "reference")
-        if wanted.ndim < 2 and wanted.size == ny:
-            return np.repeat(wanted.reshape(1, ny), self.horizon, 0), False
-        if wanted.ndim < 2 or wanted.shape[-1] != ny or not wanted.size:
-            wanted = rows(wanted, "reference", ny)
-        per_member = "For a set point for each plant, give reference.expand(horizon, *reference.shape)"
-        if len(wanted) > self.horizon:
-            raise InputError(
-                f"reference has {len(wanted)} rows, and the horizon is {self.horizon}; give the rows for the next "
-                f"samples only. {per_member}."
-            )
-        if wanted.shape == shape and len(wanted) > 1 and not (self._session and self._session.shared):
-            raise InputError(
-                f"reference and y both have shape {shape}, so the rows of reference could be samples or plants. "
-                f"{per_member}; for one trajectory for all, reference[:, None]."
-            )
-        return wanted, wanted.ndim == 2
-
-    def _plan(self, session: _Session, wanted: ndarray, guess: ndarray | None, limit: int, like: Any) -> Plan:
-        observer, (size, horizon, _) = session.observer, wanted.shape
-        d, history = observer.dynamics, observer.history
-        ahead = history[:, -1:] if session.plan is None else session.plan
-        path = np.concatenate([history, ahead.take(np.arange(1, horizon + 1), 1, mode="clip")], 1)
-        if guess is not None:
-            path[:, d.past :, : d.nu] = guess.take(np.arange(horizon), 1, mode="clip")
-        target = np.zeros((size, horizon, d.stage + d.nu))
-        target[..., d.nu : d.stage] = wanted
-        last = session.optimizer
-        layout = last.stages if last and last.stages.horizon == horizon else Horizon(d, self.objective, horizon)
-        arguments = observer.members, target.reshape(size, -1), observer.offset, self.tolerance, self.curvature
-        warm = session.plan is not None and guess is None
-        session.optimizer = optimizer = Optimizer(layout, *arguments)
-        if last and warm:
-            optimizer.follow(last)
-        path, cost, status, trials = optimizer.run(path, limit, warm)
-        worst = int(status.max()) if np.count_nonzero(status) else 0
-        session.plan = stages = path[:, d.past :]
-        outputs = d.clamp(stages[..., d.nu :])
-        session.watch.check(
-            stages[:, 0] if d.limits is None else np.concatenate([stages[:, 0, : d.nu], outputs[:, 0]], 1)
-        )
-        if worst == Status.OVERFLOW:
-            session.plan = np.where(np.isfinite(stages), stages, history[:, -1:])
-        dtype, device = (
-            (like.dtype, like.device) if isinstance(like, Tensor) and like.is_floating_point() else (d.dtype, d.device)
-        )
-        u, y = (x.swapaxes(0, 1).reshape(horizon, *d.batch, -1).copy() for x in (stages[..., : d.nu], outputs))
-        results = [torch.from_numpy(x) for x in (u, y, cost.reshape(d.batch))]
-        if dtype is not torch.float64 or device.type != "cpu":
-            results = [x.to(device, dtype) for x in results]
-        inputs, predicted, costs = results
-        verdict = _VERDICTS[worst]
-        if not d.batch:
-            return Plan(inputs, predicted, costs, not status[0], int(trials[0]), verdict)
-        converged, iterations = (torch.from_numpy(x.reshape(d.batch)).to(device) for x in (status == 0, trials))
-        return Plan(inputs, predicted, costs, converged, iterations, verdict)
-
+    @torch.no_grad()
     def sensitivities(self, y: Any, u: Any) -> Tensor:
         """∂y[i]/∂u[j], (n, ny, n, nu), along the model's response to n inputs.
 
@@ -275,11 +268,62 @@ class PredictiveController(nn.Module):
             y: the measured outputs, (ny,).
             u: the inputs, from the first that has not been applied yet.
         """
-        model, inputs = self.model, rows(u, "u", self.model.inputs)
-        start, where = sample(y, "y", model.outputs), model.placement(y, u)
-        measured, previous = (members(x[None], "y", ())[:, 0] for x in (start, self._first_input(start, inputs, where)))
-        d, history = self._begin(model, measured, previous, (), where)
-        path = np.concatenate([history, np.pad(members(inputs, "u", ()), [(0, 0), (0, 0), (0, d.ny)])], 1)
-        d.roll_out(path, np.arange(1), np.zeros(1))
-        slopes = sensitivities(d, d.linearize(path, np.arange(1))[1])[0, d.past :, d.nu :]
-        return torch.from_numpy(slopes.reshape(len(inputs), d.ny, *inputs.shape)).to(d.device, d.dtype)
+        model, where = self.model, self.model.placement(y, u)
+        xp, settings = backend_for(where[1]), _bare(self.settings)
+        given = tensor(y, "y"), tensor(y, "y"), None, tensor(u, "u"), None
+        request = request_of(xp, model, settings, given, None, False).spread(xp, ())
+        stages, member = request.guess.shape[1], np.arange(1)
+        with np.errstate(all="ignore"):
+            memory = Start(xp, model, settings, where, (), self.past).memory(request)
+            horizon: Horizon = Session(model, settings, where, memory).planner.plain.horizon(stages)
+            d = horizon.dynamics
+            terms = horizon.terms(memory.belief.history, xp.concat([request.guess, xp.zeros((1, stages, d.nz))], 2))
+            d.roll_out(horizon.path(terms), member, memory.belief.offset)
+            slopes: Array = chain_of(horizon, d.linearize(horizon.windows(terms), member).jacobians).sensitivities()
+        return to_tensor(slopes[0, horizon.output_places].reshape(stages, d.ny, stages, d.nu)).to(where[1], where[0])
+
+    # Storing.
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, the settings and the state of the run at exactly `path`, for `tz.load`."""
+        write(path, self.model, self.get_extra_state())
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """The settings and the state of the run as plain data, which `state_dict` holds too."""
+        return {
+            "version": FORMAT_VERSION,
+            "settings": {name: detached(value) for name, value in vars(self.settings).items()},
+            "past": detached(self.past),
+            "memory": self._memory and self._memory.pack(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        require_known_version(state)
+        # A Parameter keeps its identity, and `load_state_dict` has given it its value.
+        settings = checked(Settings(**{**state["settings"], **self._parameters}), self.model)
+        memory = state["memory"] and Memory.unpack(state["memory"])
+        self.reset(*state["past"])
+        self._adopt(settings)
+        self._memory = memory
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        # The state_dict of the first release holds the model alone.
+        state.setdefault(f"{prefix}_extra_state", self.get_extra_state())
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        memory = self._memory and Memory.unpack(self._memory.pack())
+        return super().__getstate__() | {"_session": None, "_sources": None, "_memory": memory}
+
+
+def _log(value: Any, name: str, width: int) -> Tensor | None:
+    if value is None:
+        return None
+    values = tensor(value, name)
+    return rows(finite(backend_for(values.device, True), values, name), name, width).clone()
+
+
+def _bare(settings: Settings) -> Settings:
+    """With every input free, at every sample."""
+    kept = {"horizon": settings.horizon, "feedthrough": settings.feedthrough, "measured": (), "angles": ()}
+    return Settings(**dict.fromkeys(NAMES) | kept)  # type: ignore[arg-type]

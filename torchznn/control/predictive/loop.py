@@ -2,91 +2,109 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor
 
-from torchznn.control.predictive.arguments import members, require_inputs, rows, sample
+from torchznn.control.predictive.angles import Angles
+from torchznn.control.predictive.arguments import held, member_sample, members, require_inputs, tensor, time_first
+from torchznn.control.predictive.backend import Array, backend_for, finite_or
 from torchznn.control.predictive.controller import PredictiveController
-from torchznn.control.predictive.optimizer.shooting import to_array
-from torchznn.control.predictive.results import ControlRun, Plan
+from torchznn.control.predictive.objective import ends_of, tracked_outputs
+from torchznn.control.predictive.request import Request
+from torchznn.control.predictive.results import ControlRun, ControlWarning, Plan
+from torchznn.control.predictive.scenario import Scenario, scenario_of
+from torchznn.control.predictive.sources import Sources
+from torchznn.control.predictive.start import Start
+from torchznn.control.predictive.steady_state import row_of_state
 from torchznn.core.errors import InputError, SolverError
-from torchznn.core.tensors import broadcast_batches
 from torchznn.learning.models.stepper import Stepper
+
+# A run has broken a limit from this share of the output's size on.
+_BROKEN = 2e-3
 
 
 class Loop:
-    """A closed loop that is run one sample at a time, with the arguments of `closed_loop`."""
+    """A closed loop that is run one sample at a time. `given` holds the arguments of `closed_loop` by name."""
 
-    def __init__(
-        self,
-        plant: Stepper,
-        controller: PredictiveController,
-        y0: Any,
-        reference: Any,
-        u_guess: Any = None,
-        *,
-        u_previous: Any = None,
-        disturbance: Any = None,
-        noise: Any = None,
-    ) -> None:
+    def __init__(self, plant: Stepper, controller: PredictiveController, given: dict[str, Any]) -> None:
         _require_match(plant, controller)
-        self.controller, ny, nu = controller, plant.outputs, plant.inputs
-        start, wanted = sample(y0, "y0", ny), rows(reference, "reference", ny)
-        self.steps = steps = len(wanted) - 1
-        if not steps:
-            raise InputError(f"reference must have shape (T + 1, {ny}), a row for the start and for each of T steps.")
         if controller.started:
             controller.reset()
-        series = {
-            "reference": wanted,
-            "u_guess": None if u_guess is None else _series(u_guess, "u_guess", steps, nu),
-            "disturbance": _series(np.zeros(nu) if disturbance is None else disturbance, "disturbance", steps, nu),
-            "noise": _series(np.zeros(ny) if noise is None else noise, "noise", steps + 1, ny),
-        }
-        values = y0, reference, u_guess, u_previous, disturbance, noise
-        if u_previous is None:
-            previous = controller._first_input(start, series["u_guess"], controller.model.placement(*values))
-        else:
-            previous = sample(u_previous, "u_previous", nu)
-        given = {name: x for name, x in series.items() if x is not None}
-        self.batch = batch = broadcast_batches(
-            y0=start.shape[:-1], u_previous=previous.shape[:-1], **{name: x.shape[1:-1] for name, x in given.items()}
+        self.plant, self.controller, settings = plant, controller, controller.settings
+        self._preview = given.get("preview", True)
+        numbers = {name: value for name, value in given.items() if name not in ("missing", "preview")}
+        self._where = where = plant.placement(*numbers.values())
+        numbers = {name: tensor(value, name) for name, value in numbers.items()}
+        tracked = torch.is_grad_enabled() and any(
+            Sources(model, settings, controller.past).want_gradients(numbers.values(), where)
+            for model in (plant, controller.model)
         )
-        self._series = {name: members(x, name, batch) for name, x in given.items()}
-        start, previous = (members(x[None], "y0", batch)[:, 0] for x in (start, previous))
-        self._dynamics, self._history = controller._begin(plant, start, previous, batch, plant.placement(*values))
-        self._y, self._u = [start], [previous]
-        self._planned: ndarray | None = None
+        self.xp = backend_for(where[1], tracked)
+        self.scenario = scenario_of(self.xp, plant, settings, numbers, given.get("missing"))
+        self.steps, self.batch = self.scenario.reference.shape[1] - 1, self.scenario.batch
+        with np.errstate(all="ignore"):
+            self._begin(self.scenario, controller.model.placement(*given.values()))
+        self._tracked = torch.as_tensor(tracked_outputs(self._dynamics, settings).any(0), device=where[1])
+        self._planned: Array = None
         self._notes: list[tuple[Any, ...]] = []
 
-    def _tensor(self, array: ndarray) -> Tensor:
+    def _begin(self, scenario: Scenario, model_where: tuple[torch.dtype, torch.device]) -> None:
+        xp, controller = self.xp, self.controller
+        own = Start(xp, self.plant, controller.settings, self._where, self.batch, controller.past)
+        y = scenario.y0
+        if y is None:
+            state = self._tensor(scenario.x0[:, None])[0]
+            y = member_sample(xp, xp.asarray(self.plant.output(state)), "x0", self.batch)
+        first = Request(y, scenario.reference, None, scenario.previous, scenario.guess, scenario.measured, False)
+        model = Start(xp, controller.model, controller.settings, model_where, self.batch, controller.past)
+        previous = model.first_input(first)
+
+        d = self._dynamics = own.dynamics(own.timing(y, previous))
+        if scenario.y0 is None:
+            self._history = row_of_state(d, state, previous)
+        else:
+            self._history = own.history(d, y, previous)
+        self._y, self._u = [d.clamp(d.outputs_of(self._history[:, -1, d.nu :])) if d.hidden else y], [previous]
+
+    def _tensor(self, array: Array) -> Tensor:
         """An array (B, n, ...) as a tensor (n, *batch, ...)."""
-        shaped = array.swapaxes(0, 1).reshape(array.shape[1], *self.batch, *array.shape[2:])
-        return torch.from_numpy(shaped.copy()).to(self._dynamics.device, self._dynamics.dtype)
+        return time_first(self.xp, array, self.batch).to(self._where[1], self._where[0])
 
     def advance(self) -> Plan:
         """Measure, plan, and apply the plan's first input for one sample."""
-        k, d, series = len(self._notes), self._dynamics, self._series
-        ahead = slice(k + 1, k + 1 + self.controller.horizon)
-        measured = self._tensor(self._y[-1][:, None] + series["noise"][:, k : k + 1])[0]
-        reference, previous = self._tensor(series["reference"][:, ahead]), self._tensor(self._u[-1][:, None])[0]
-        guess = self._tensor(self._guess(k, len(reference))) if "u_guess" in series else None
+        k, xp, scenario, horizon = len(self._notes), self.xp, self.scenario, self.controller.settings.horizon
+        y = self._tensor(self._y[-1][:, None] + scenario.noise[:, k : k + 1])[0]
+        reference = self._tensor(scenario.reference[:, k + 1 : k + 1 + horizon])
+        options: dict[str, Any] = {}
+        if scenario.guess is not None:
+            options["guess"] = self._tensor(self._guess(k, len(reference)))
+        if scenario.measured is not None:
+            options["measured"] = self._tensor(scenario.measured[:, k : k + (horizon if self._preview else 1)])
+        if scenario.missing is not None:
+            options["missing"] = time_first(xp, scenario.missing[:, k : k + 1], self.batch)[0]
+        previous = None if k else self._tensor(self._u[0][:, None])[0]
         began = time.perf_counter()
-        plan = self.controller.step(measured, reference, previous, guess=guess)
+        plan = self.controller.step(y, reference, previous, **options)
         seconds = time.perf_counter() - began
-        self._planned = members(to_array(plan.u), "u", self.batch)
-        u = self._planned[:, 0].copy()
-        row = np.concatenate([u + series["disturbance"][:, k], self._y[-1]], 1)
-        path = np.concatenate([self._history, row[:, None]], 1)
+
+        self._planned = members(xp, xp.asarray(plan.u), "u", self.batch)
+        self._apply(xp.copy(self._planned[:, 0]), k)
+        self._notes.append((xp.asarray(plan.cost).reshape(-1, 1), plan.converged, plan.iterations, seconds))
+        return plan
+
+    def _apply(self, u: Array, k: int) -> None:
+        xp, d = self.xp, self._dynamics
+        acting = u + self.scenario.disturbance[:, k]
         with np.errstate(all="ignore"):
-            d.roll_out(path, np.arange(len(path)), np.zeros(1))
-        y = path[:, -1, d.nu :] = d.clamp(path[:, -1, d.nu :])
-        if not np.isfinite(y).all():
+            state = d.advance(d.window(self._history, acting), np.arange(len(u)))[:, 0]
+        y = d.clamp(d.outputs_of(state))
+        state = state if d.hidden else y
+        if not xp.every(xp.isfinite(state)):
             now = k * d.model.dt
             raise SolverError(
                 f"The plant overflows, or meets a pole, after t = {now:.6g}: the controller has lost it. "
@@ -94,23 +112,23 @@ class Loop:
                 now,
                 self.result() if k else None,
             )
-        self._history = path[:, 1:]
+        self._history = xp.concat([self._history[:, 1:], xp.concat([acting, state], 1)[:, None]], 1)
         self._y.append(y)
         self._u.append(u)
-        self._notes.append((to_array(plan.cost), plan.converged, plan.iterations, seconds))
-        return plan
 
-    def _guess(self, k: int, length: int) -> ndarray:
+    def _guess(self, k: int, length: int) -> Array:
         """The last plan moved on by a sample, and continued by the move that `u_guess` makes there."""
-        guess = self._series["u_guess"]
+        guess = finite_or(self.xp, self.scenario.guess, 0.0)
         if self._planned is None:
             return guess[:, :length]
         end = k + length - 1
         following = self._planned[:, -1] + guess[:, end] - guess[:, end - 1]
-        return np.concatenate([self._planned[:, 1:], following[:, None]], 1)[:, :length]
+        return held(self.xp, self.xp.concat([self._planned[:, 1:], following[:, None]], 1), length)
 
-    def _errors(self, y: ndarray, reference: ndarray) -> ndarray:
-        return np.hypot.reduce((y - reference)[..., self.controller.objective.tracked], -1, initial=0.0)
+    def moves(self) -> Tensor:
+        """Δu of the run so far, (T, *batch, nu)."""
+        u = self._stacked(self._u)
+        return self._tensor(u[:, 1:] - u[:, :-1])
 
     @property
     def progress(self) -> float:
@@ -119,24 +137,49 @@ class Loop:
     @property
     def error(self) -> float:
         """The present tracking error of the worst member."""
-        return float(self._errors(self._y[-1], self._series["reference"][:, len(self._notes)]).max())
+        return float(self._norms(self.errors(len(self._notes))).max())
+
+    def _norms(self, errors: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(errors * self._tracked, dim=-1)
+
+    def errors(self, first: int = 0) -> Tensor:
+        """y − reference from a sample on, (n, *batch, ny), the short way round for angles."""
+        errors = self._stacked(self._y[first:]) - self.scenario.reference[:, first : len(self._y)]
+        if angles := self.controller.settings.angles:
+            errors = errors - Angles(self.xp, self.plant, angles).turns(errors)
+        return self._tensor(errors)
+
+    def _stacked(self, samples: list[Array]) -> Array:
+        return self.xp.concat([x[:, None] for x in samples], 1)
 
     def result(self) -> ControlRun:
         """The run so far."""
-        y, u = np.stack(self._y, 1), np.stack(self._u[1:], 1)
-        reference, device = self._series["reference"][:, : y.shape[1]], self._dynamics.device
+        xp, settings, (dtype, device) = self.xp, self.controller.settings, self._where
+        y = self._tensor(self._stacked(self._y))
         cost, converged, iterations, seconds = zip(*self._notes, strict=True)
+        limits = torch.as_tensor(ends_of(xp, "output_bounds", settings, self.plant), dtype=dtype, device=device)
         return ControlRun(
-            t=self._dynamics.model.dt * torch.arange(y.shape[1], dtype=torch.float64, device=device),
-            y=self._tensor(y),
-            u=self._tensor(u),
-            reference=self._tensor(reference),
-            error=self._tensor(self._errors(y, reference)),
-            cost=self._tensor(np.stack(cost).reshape(len(cost), -1).T),
+            t=self.plant.dt * torch.arange(len(y), dtype=torch.float64, device=device),
+            y=y,
+            u=self._tensor(self._stacked(self._u[1:])),
+            reference=self._tensor(self.scenario.reference[:, : len(y)]),
+            error=self._norms(self.errors()),
+            cost=self._tensor(xp.concat(cost, 1)),
             converged=torch.stack([torch.as_tensor(x, device=device) for x in converged]),
             iterations=torch.stack([torch.as_tensor(x, device=device) for x in iterations]),
             seconds=torch.tensor(seconds, dtype=torch.float64, device=device),
+            violation=torch.maximum(y - limits[1], limits[0] - y).clamp_min(0),
+            output_bounds=limits,
+            tracked=self._tracked,
         )
+
+    def run(self, progress: Callable[[float], None] | None = None) -> ControlRun:
+        """To the end."""
+        for _ in range(self.steps):
+            self.advance()
+            if progress:
+                progress(self.progress)
+        return self.result()
 
 
 def closed_loop(
@@ -146,25 +189,35 @@ def closed_loop(
     reference: Any,
     u_guess: Any = None,
     *,
+    x0: Any = None,
     u_previous: Any = None,
     disturbance: Any = None,
     noise: Any = None,
+    measured: Any = None,
+    preview: bool = True,
+    missing: Any = None,
     progress: Callable[[float], None] | None = None,
 ) -> ControlRun:
     """Run y[k+1] = plant(y[k], u[k] + disturbance[k]), where the controller plans u[k] from y[k] + noise[k].
 
     The horizon shrinks as the reference comes to its end. A history that the controller has just been `reset` with
-    holds for the plant too; otherwise both start afresh, from a steady state at `y0`.
+    holds for the plant too; otherwise both start afresh, from a steady state at `y0`. The run carries the gradient
+    by whatever asks for one. If the plant breaks an output limit, there is a `ControlWarning`.
 
     Args:
-        plant: a `Plant` or a learned model, with the sizes and the dt of the controller's model.
+        plant: a `Plant` or a learned model, with the sizes and the dt of the controller's model. It may have
+            unmeasured states.
         controller: a `PredictiveController`.
-        y0: the start, (*batch, ny).
+        y0: the outputs at the start, (*batch, ny); or the whole state, if that is longer.
         reference: the wanted outputs from the start on, (T + 1, *batch, ny).
         u_guess: inputs (T, *batch, nu) that seed the plans. Its first row is the default `u_previous`.
+        x0: the whole state (*batch, n) of a plant with unmeasured states, with None for `y0`.
         u_previous: the input before the start, (*batch, nu); by default as for `PredictiveController.step`.
         disturbance: what is added to the plant's inputs unknown to the controller, (nu,) or (T, *batch, nu).
         noise: what is added to the measurements, (ny,) or (T + 1, *batch, ny).
+        measured: the values of the controller's measured inputs, one row or (T, *batch, ·).
+        preview: whether the controller is told their coming values too, or only the present ones.
+        missing: flags (T + 1, *batch, ny) for the measurements that the controller does not get.
         progress: called with the share of the run that is done.
 
     Raises:
@@ -176,12 +229,27 @@ def closed_loop(
     >>> run.y.shape, bool(run.error[-1] < 1e-3), bool(run.converged.all())
     (torch.Size([21, 1]), True, True)
     """
-    loop = Loop(plant, controller, y0, reference, u_guess, u_previous=u_previous, disturbance=disturbance, noise=noise)
-    for _ in range(loop.steps):
-        loop.advance()
-        if progress:
-            progress(loop.progress)
-    return loop.result()
+    starts = {"y0": y0, "x0": x0, "u_previous": u_previous}
+    series = {"reference": reference, "u_guess": u_guess, "disturbance": disturbance, "noise": noise}
+    given = starts | series | {"measured": measured, "preview": preview, "missing": missing}
+    run = Loop(plant, controller, given).run(progress)
+    if controller.output_bounds is not None:
+        warn_of_broken_limits(run, controller.tuning.limit_size)
+    return run
+
+
+def warn_of_broken_limits(run: ControlRun, limit_size: Tensor) -> None:
+    assert run.violation is not None
+    violation = run.violation[1:].detach()
+    broken = violation > _BROKEN * limit_size.to(violation)
+    for i in broken.flatten(0, -2).any(0).nonzero().flatten().tolist():
+        worst = violation[..., i].reshape(len(violation), -1).amax(1)
+        warnings.warn(
+            f"The plant breaks the limit on output {i}, by up to {worst.max():.4g} at t = "
+            f"{run.t[1 + worst.argmax()]:.6g}; see the run's violation.",
+            ControlWarning,
+            stacklevel=3,
+        )
 
 
 def _require_match(plant: Stepper, controller: PredictiveController) -> None:
@@ -199,11 +267,3 @@ def _require_match(plant: Stepper, controller: PredictiveController) -> None:
             f"The plant's dt is {plant.dt:g}, and the controller's model steps by dt = {model.dt:g}. "
             "Sample the plant at the model's dt, or train the model at the plant's."
         )
-
-
-def _series(value: Any, name: str, length: int, width: int) -> ndarray:
-    """Rows (length, ..., width), from as many or from one that holds throughout."""
-    values = rows(value, name, width)
-    if len(values) not in (1, length):
-        raise InputError(f"{name} must have {length} rows to match the reference, or one; got {len(values)}.")
-    return np.broadcast_to(values, (length, *values.shape[1:]))

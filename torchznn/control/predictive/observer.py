@@ -1,69 +1,134 @@
-"""What the controller believes about the plant: its recent history, and the steady error of the model."""
+"""What the controller believes about the plant: its recent history, and the steady error of the model.
+
+With a constant offset on its step, the model rests wherever the plant rests, which leaves no steady error. The offset
+acts on the state and not on the output, so that it also suits integrating and unstable plants.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
-from numpy import ndarray
 
+from torchznn.control.predictive.backend import Array, finite_or
 from torchznn.control.predictive.optimizer.shooting import Dynamics
-from torchznn.control.predictive.steady_state import output_units
+from torchznn.control.predictive.scales import Scales
+
+# At the start a hidden state is a guess, whose variance is this many times that of a measurement.
+_FIRST_GUESS = 100.0
+# The most that an offset's variance grows to where no measurement shows it, over that of one that is seen.
+_UNSEEN_OFFSET = 100.0
+
+
+@dataclass
+class Belief:
+    #: The rows (B, past, stage) that plans start from, and the offset (B, 1, nz) on each step.
+    history: Array
+    offset: Array
+    #: The Kalman filter's covariance, once it has run.
+    covariance: Array = None
+    #: For how many samples each output (B, ny) has been missing, or None if all were measured.
+    unseen: Array = None
 
 
 class Observer:
-    """Keeps the `history` (B, P, nu + ny) that plans start from, and a constant `offset` (B, 1, ny) on each step.
+    """Takes the measurements as they are, which suits a model whose state they are."""
 
-    With the offset the model rests wherever the plant rests, which leaves no steady error. It acts on the state
-    and not on the output, so that it also suits integrating and unstable plants. A one-lag model starts from the
-    measurement itself. The differences of a lagged model would magnify the noise in measurements, so its outputs
-    and the offset come from an extended Kalman filter. With an `adaptation` of 0 measurements are taken as they are.
-    """
+    def __init__(self, dynamics: Dynamics, scales: Scales, adaptation: float | None) -> None:
+        self.dynamics, self.members = dynamics, np.arange(len(scales.states))
+        self.adapts = adaptation != 0
+        self.rate = scales.adaptation if adaptation is None else dynamics.xp.full((1, 1), adaptation)
 
-    def __init__(self, dynamics: Dynamics, history: ndarray, adaptation: float) -> None:
-        self.dynamics, self.history, self.adaptation = dynamics, history, adaptation
-        size, ny = len(history), dynamics.ny
-        self.members, self.offset = np.arange(size), np.zeros((size, 1, ny))
-        self.filtered = dynamics.model.output_lags > 1 and adaptation > 0
-        if self.filtered:
-            # The variance of the offset's change in a sample, over that of a measurement.
-            self._drift = adaptation**4
-            self._noise = output_units(dynamics.model) ** 2
-            self._covariance = np.tile(np.diag(np.tile(self._noise, dynamics.past + 1)), (size, 1, 1))
-            self._covariance[:, -ny:] *= self._drift
-
-    def update(self, u: ndarray, y: ndarray) -> None:
+    def update(self, belief: Belief, u: Array, y: Array, missing: Array) -> Belief:
         """Take in the measurement y (B, ny) that followed the input u (B, nu)."""
-        d = self.dynamics
-        path = np.concatenate([self.history, np.concatenate([u, y], 1)[:, None]], 1)
-        if self.filtered:
-            self._filter(path)
-        elif self.adaptation:
-            self.offset = self.offset + self.adaptation * self._surprise(path, d.advance(path, self.members))
-        self.history = path[:, 1:]
+        d, xp = self.dynamics, self.dynamics.xp
+        offset, unseen = belief.offset, None
+        if self.adapts or missing is not None:
+            predicted = (d.advance(d.window(belief.history, u), self.members) + offset)[:, 0]
+            surprise = self._surprise(y, predicted, missing)
+            # What has built up while a sensor was missing is the error of many steps.
+            steps = 1.0 if belief.unseen is None else 1.0 + belief.unseen
+            offset = offset + (self.rate * surprise / steps)[:, None]
+            if missing is not None:
+                y = xp.where(missing, finite_or(xp, d.clamp(predicted), belief.history[:, -1, d.nu :]), y)
+                unseen = missing * (xp.zeros(y.shape) + steps)
+        return Belief(self._extended(belief.history, u, y), offset, None, unseen)
 
-    def _surprise(self, path: ndarray, values: ndarray) -> ndarray:
+    def _surprise(self, y: Array, predicted: Array, missing: Array) -> Array:
         # Beyond the model's limits nothing can be learned, and the offset would wind up.
         d = self.dynamics
-        surprise = d.clamp(path[:, -1:, d.nu :]) - d.clamp(values + self.offset)
-        return np.where(np.isfinite(surprise), surprise, 0.0)
+        surprise = finite_or(d.xp, d.clamp(y) - d.clamp(predicted), 0.0)
+        return surprise if missing is None else surprise * ~missing
 
-    def _filter(self, path: ndarray) -> None:
-        d, size = self.dynamics, len(path)
-        ny, states = d.ny, d.past * d.ny
-        values, jacobians, _ = d.linearize(path, self.members)
-        if not np.isfinite(values.sum() + jacobians.sum()):
-            return
-        slopes = np.zeros((size, ny, (d.past + 1) * d.stage))
-        slopes[..., d.start : d.start + d.width] = jacobians[:, 0]
-        # The state is the outputs of the history, then the offset: a shift moves the offset onto the newest output.
-        transition = np.tile(np.eye(states + ny, k=ny), (size, 1, 1))
-        transition[:, -ny:, -ny:] = np.eye(ny)
-        newest = slice(states - ny, states)
-        transition[:, newest, :states] = slopes.reshape(size, ny, -1, d.stage)[:, :, :-1, d.nu :].reshape(size, ny, -1)
-        covariance = transition @ self._covariance @ transition.swapaxes(1, 2)
-        covariance[:, -ny:, -ny:] += np.diag(self._drift * self._noise)
-        seen = covariance[:, newest]
-        gain = np.linalg.solve(seen[..., newest] + np.diag(self._noise), seen)
-        covariance = covariance - seen.swapaxes(1, 2) @ gain
-        self._covariance = (covariance + covariance.swapaxes(1, 2)) / 2
-        change = (self._surprise(path, values) @ gain).reshape(size, -1, ny)
-        path[:, -1:, d.nu :] = d.clamp(values + self.offset)
-        path[:, 1:, d.nu :] += change[:, :-1]
-        self.offset = self.offset + change[:, -1:]
+    def _extended(self, history: Array, u: Array, state: Array) -> Array:
+        xp = self.dynamics.xp
+        return xp.concat([history[:, 1:], xp.concat([u, state], 1)[:, None]], 1)
+
+
+class KalmanObserver(Observer):
+    """An extended Kalman filter on the model's last states and on the offset, which is a random walk.
+
+    It finds hidden states, and keeps noise out of the differences that a lagged model takes. It works in units of the
+    scales, in which each measurement's variance is 1. A variance of rate⁴ for the offset's steps then gives a slow
+    plant's filter the bandwidth `rate`.
+    """
+
+    def __init__(self, dynamics: Dynamics, scales: Scales, adaptation: float | None) -> None:
+        super().__init__(dynamics, scales, adaptation)
+        d, xp = dynamics, dynamics.xp
+        self.states = d.lags * d.nz
+        self.sizes = xp.concat([scales.states] * (d.lags + 1), 1)
+        self._unit = unit = xp.eye(self.states + d.nz)
+        self._newest, offset = unit[self.states - d.nz : self.states], unit[self.states :]
+        # The states move up by a row, and the offset both stays and adds to the newest.
+        self._shift = xp.concat([unit[d.nz : self.states], offset, offset], 0)
+        rows = (d.past - d.lags + np.arange(d.lags))[:, None] * d.stage + d.nu + np.arange(d.nz)
+        self._columns = xp.asarray(rows.ravel() - d.start)
+        self._seen = self._newest[d.output_places]
+
+        of_offset = offset.sum(0)
+        drift = self.rate**4 * of_offset
+        # Without an offset, the states themselves must be allowed to drift, or measurements would cease to count.
+        self._drift = unit * (drift if self.adapts else scales.adaptation**2 * (1 - of_offset))[:, None]
+        self._first = unit * (drift + (_FIRST_GUESS if d.hidden else 1.0) * (1 - of_offset))[:, None]
+        self._ceiling = _UNSEEN_OFFSET * (self.rate**2 * of_offset + _FIRST_GUESS**2 * (1 - of_offset)) + 1e-300
+
+    def update(self, belief: Belief, u: Array, y: Array, missing: Array) -> Belief:
+        d, xp = self.dynamics, self.dynamics.xp
+        linear = d.linearize(d.window(belief.history, u), self.members)
+        predicted = finite_or(xp, (linear.values + belief.offset)[:, 0], belief.history[:, -1, d.nu :])
+        covariance = self._propagated(belief.covariance, linear.jacobians[:, 0])
+
+        seen = self._seen if missing is None else self._seen * ~missing[..., None]
+        shared = seen @ covariance
+        gain = xp.solve(shared @ seen.swapaxes(-1, -2) + self._unit[: d.ny, : d.ny], shared)
+        covariance = covariance - shared.swapaxes(1, 2) @ gain
+        surprise = self._surprise(y, d.outputs_of(predicted), missing) / d.outputs_of(self.sizes[:, : d.nz])
+        change = (self.sizes * xp.vecmat(surprise, gain)).reshape(len(y), -1, d.nz)
+
+        history = self._extended(belief.history, u, predicted if d.hidden else d.clamp(predicted))
+        if d.may_fail:
+            change = change * self._within_domain(history, u, change)
+        history[:, -d.lags :, d.nu :] += change[:, :-1]
+        return Belief(history, belief.offset + change[:, -1:], (covariance + covariance.swapaxes(1, 2)) / 2)
+
+    def _propagated(self, covariance: Array, jacobians: Array) -> Array:
+        d, xp = self.dynamics, self.dynamics.xp
+        slopes = xp.take(jacobians, self._columns, 2) * self.sizes[:, None, : self.states] / self.sizes[:, : d.nz, None]
+        transition = self._shift + self._newest.T @ slopes @ self._unit[: self.states]
+        covariance = transition @ (self._first if covariance is None else covariance) @ transition.swapaxes(1, 2)
+        covariance = covariance + self._drift
+        if not d.hidden:
+            return covariance
+        # There are more offsets than outputs, so some combinations of them are never seen.
+        shrink = xp.sqrt(self._ceiling / xp.maximum(covariance.diagonal(0, 1, 2), self._ceiling))
+        return covariance * shrink[:, None] * shrink[..., None]
+
+    def _within_domain(self, history: Array, u: Array, change: Array) -> Array:
+        """Flags (B, 1, 1) for the corrections that leave a state at which the model holds, as a level above 0."""
+        d, xp = self.dynamics, self.dynamics.xp
+        corrected = xp.concat([u[:, None], history[:, :, d.nu :] + change[:, :-1]], 2)
+        return xp.isfinite(d.advance(d.window(corrected, u), self.members)).all(2)[..., None]
+
+
+def observer_of(dynamics: Dynamics, scales: Scales, adaptation: float | None) -> Observer:
+    filtered = dynamics.hidden or (dynamics.lags > 1 and adaptation != 0)
+    return (KalmanObserver if filtered else Observer)(dynamics, scales, adaptation)

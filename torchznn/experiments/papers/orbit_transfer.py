@@ -93,13 +93,14 @@ def transfer(config: TransferSettings, run: Run) -> Metrics:
     starts = reference.y[0] + shifts[:, None] * shifts.new_tensor([0, 1, 0, 0])
     labels = ["nominal", *(f"r{shift:+g}" for shift in shifts[1:].tolist())]
     assert reference.u is not None
+    scenario = {"y0": starts, "reference": reference.y, "u_guess": reference.u[:-1]}
     flights, began = {}, time.perf_counter()
     for horizon in horizons:
         controller, name = build(config.controller, model=model, horizon=horizon), f"horizon_{horizon}"
         # The other callbacks are the fit's.
         progress = (settings["callbacks"] or {}).get("progress")
         callbacks = {"progress": progress and {**progress, "description": name}}
-        flight = fly(run, name, callbacks, config.loggers, plant, controller, starts, reference.y, reference.u[:-1])
+        flight = fly(run, name, callbacks, config.loggers, plant, controller, **scenario)
         flights[horizon] = flight
         run.save(name, flight)
         metrics |= {f"{name}/{label}": error for label, error in zip(labels, flight.error[-1].tolist(), strict=True)}

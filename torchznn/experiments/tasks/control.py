@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchznn.control.predictive import ControlRun, PredictiveController
+from torchznn.control.predictive.loop import warn_of_broken_limits
 from torchznn.core.errors import InputError
 from torchznn.core.tensors import as_tensor, count
 from torchznn.experiments.runtime.config import build, plain
@@ -25,11 +26,16 @@ class ControllerSettings:
     output_weight: Any
     move_weight: Any
     terminal_weight: Any
+    input_weight: Any
+    input_reference: Any
     bounds: Any
     rate_bounds: Any
     output_bounds: Any
     violation_weight: Any
-    adaptation: float
+    measured: Any
+    angles: Any
+    blocks: Any
+    adaptation: float | None
     feedthrough: bool | None
     curvature: bool
     tolerance: float
@@ -58,21 +64,24 @@ def fly(
     name: str,
     callbacks: Mapping[str, Any] | None,
     loggers: Mapping[str, Any] | None,
-    *arguments: Any,
-    **options: Any,
+    plant: Stepper,
+    controller: PredictiveController,
+    **scenario: Any,
 ) -> ControlRun:
     """`tz.closed_loop` under a Trainer with these sections of the settings. Its curves go to the folder `name`."""
-    from torchznn.control.predictive import ControlModule
     from torchznn.experiments.runtime.trainer import quiet_trainer
+    from torchznn.experiments.tasks.flight import Flight
 
-    module = ControlModule(*arguments, **options)
+    module = Flight(plant, controller, scenario)
     with quiet_trainer(run.part(name), {"max_epochs": 1}, callbacks, loggers) as trainer:
         trainer.fit(module)
     flight = module.run
+    warn_of_broken_limits(flight, controller.tuning.limit_size)
     if unfinished := int((~flight.converged).sum()):
         warnings.warn(
-            f"{name or 'control'}: {unfinished} of {flight.converged.numel()} plans did not converge; their inputs are "
-            "inside the bounds. Raise controller.max_iterations or controller.move_weight.",
+            f"{name or 'control'}: {unfinished} of {flight.converged.numel()} plans did not converge or break an "
+            "output limit; their inputs are inside the bounds. If no limit is broken, raise "
+            "controller.max_iterations or controller.move_weight.",
             stacklevel=2,
         )
     return flight
@@ -99,8 +108,8 @@ def control(config: ControlSettings, run: Run) -> Metrics:
         config.loggers,
         plant,
         controller,
-        reference[0] if settings["y0"] is None else settings["y0"],
-        reference,
+        y0=reference[0] if settings["y0"] is None else settings["y0"],
+        reference=reference,
         u_previous=settings["u0"],
         disturbance=settings["disturbance"],
         noise=noise * torch.randn(reference.shape, dtype=reference.dtype).to(run.device),

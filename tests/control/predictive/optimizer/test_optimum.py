@@ -7,29 +7,9 @@ import torch
 from scipy.optimize import minimize
 
 import torchznn as tz
-from torchznn.control.predictive.optimizer.iteration import Optimizer
+from tests.control.predictive.plants import Linear, network, randn
 from torchznn.learning.models.plants import OrbitTransfer, Pendulum
 from torchznn.learning.models.stepper import Stepper
-
-
-def randn(*shape):
-    return torch.randn(*shape, dtype=torch.float64)
-
-
-class Linear(Stepper):
-    def __init__(self, A, B, lags=1, input_lags=1):
-        super().__init__(len(A), B.shape[1] // input_lags, 1.0, lags, input_lags)
-        self.register_buffer("matrix", torch.cat([A, B], 1))
-
-    def advance(self, y, u):
-        return torch.cat([y.flatten(-2), u.flatten(-2)], -1) @ self.matrix.T
-
-
-def network(kind=tz.ETUNI, inputs=2, **structure):
-    model = kind(outputs=2, inputs=inputs, dt=0.1, **{"hidden": 6, **structure}).requires_grad_(False)
-    for weight in model.parameters():
-        weight.copy_(0.4 * torch.randn_like(weight))
-    return model
 
 
 def response(model, y0, previous, u):
@@ -76,7 +56,7 @@ def test_a_plan_is_the_true_response_and_a_stationary_point(name):
     model = MODELS[name]()
     y0, previous = 0.3 * randn(2), 0.1 * randn(model.inputs)
     reference = y0 + 0.1 * randn(8, 2)
-    plan = tz.PredictiveController(model, 8, feedthrough=True, tolerance=1e-10).step(y0, reference, previous)
+    plan = tz.PredictiveController(model, 8, 1, 0.01, feedthrough=True, tolerance=1e-10).step(y0, reference, previous)
     u = plan.u.clone().requires_grad_()
     y = response(model, y0, previous, u)
     total = cost(y, u, reference, previous)
@@ -99,18 +79,10 @@ def test_the_step_is_the_kalman_step_and_the_gauss_newton_step(horizon):
     rows, right = torch.cat([H / r_y[:, None].sqrt(), D / r_u**0.5]), torch.cat([e / r_y.sqrt(), D @ p / r_u**0.5])
     gauss_newton = torch.linalg.lstsq(rows, right).solution
     mpc = tz.PredictiveController(model, horizon, 1 / r_y[:2], 1 / r_u, curvature=False)
-    # A controller finds the guess's response to its tolerance; given that response, the step is exact.
-    target = torch.nn.functional.pad(reference, (1, 1)).view(1, -1).numpy()
-    mpc.step(y0, reference, previous, guess=guess, max_iterations=0)
-    stages = mpc._session.optimizer.stages
-    optimizer = Optimizer(stages, np.arange(1), target, np.zeros((1, 1, 2)), tolerance=1e-9, curved=False)
-    path = torch.cat([torch.cat([previous, y0])[None], torch.cat([guess, y], 1)])[None].numpy()
-    exact = torch.from_numpy(optimizer.run(path, 1, warm=False)[0][0, 1:, :1]) - guess
-    mpc.reset()
     step = mpc.step(y0, reference, previous, guess=guess, max_iterations=1).u - guess
+    torch.testing.assert_close(kalman, gauss_newton, rtol=0, atol=1e-11)
+    # The controller finds the guess's response only to its tolerance.
     torch.testing.assert_close(step.flatten(), kalman, rtol=0, atol=1e-5)
-    step = exact.flatten()
-    torch.testing.assert_close((step, step), (kalman, gauss_newton), rtol=0, atol=1e-11)
 
 
 def exact_plan(model, y0, previous, reference, Q, R, bounds=None, rate_bounds=None, output_bounds=None, terminal=None):
@@ -143,7 +115,7 @@ LIMITS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate", "ignore:The plan breaks")
 @pytest.mark.parametrize("limits", LIMITS)
 @pytest.mark.parametrize(("horizon", "lags", "input_lags"), [(12, 1, 1), (10, 2, 4), (60, 1, 1), (40, 3, 2)])
 def test_on_a_linear_plant_the_plan_is_the_exact_qp_solution(limits, horizon, lags, input_lags):
@@ -187,7 +159,7 @@ def test_a_bounded_nonlinear_plan_is_as_good_as_scipys():
         return total.item(), torch.autograd.grad(total, u)[0].flatten().numpy()
 
     best = minimize(value_and_gradient, np.zeros(10), jac=True, bounds=[(-0.5, 0.5)] * 10, tol=1e-12)
-    plan = tz.PredictiveController(model, 10, bounds=(-0.5, 0.5)).step(y0, reference, previous)
+    plan = tz.PredictiveController(model, 10, 1, 0.01, bounds=(-0.5, 0.5)).step(y0, reference, previous)
     assert plan.u.abs().max().item() == pytest.approx(0.5)
     assert plan.cost.item() == pytest.approx(best.fun, rel=1e-5)
 

@@ -1,146 +1,269 @@
-"""The objective laid out over the stages of one horizon, as flat vectors of their terms (u, y, Δu)."""
+"""The objective laid out over one horizon.
 
+The optimiser's iterate is a flat vector of terms: the path with its history, then the moves Δu of all stages.
+"""
+
+import copy
 import functools
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from torchznn.control.predictive.optimizer.cost import Objective
+from torchznn.control.predictive.backend import Array, clip, of_members
+from torchznn.control.predictive.optimizer.blocking import block_of_each_stage
+from torchznn.control.predictive.optimizer.cost import FAR, FIRM, Objective
 from torchznn.control.predictive.optimizer.shooting import Dynamics
 
-#: The directions in which a term meets its lower and its upper bound.
-SIDES = np.array([-1.0, 1.0]).reshape(2, 1, 1)
-# It stands for no bound, and unlike infinity it can be multiplied by zero.
-_FAR = 1e150
-
-
-def dot(a: ndarray, b: ndarray) -> ndarray:
-    """The inner product (B,) of each member's rows."""
-    return (a[:, None] @ b[..., None]).ravel() if len(a) > 1 else a.dot(b[0])
+# A distance from a bound that is too small to matter, as a share of the channel's size.
+_MARGIN = 1e-9
+# An output this near to its bound, as a share of the limit's size, is first taken to lie on it.
+_NEAR_LIMIT = 1e-4
+# A step that changes a bounded input by more than this share of its size is refined.
+_LONG_STEP = 0.1
+# A move that lies on its bound comes out a few roundings off.
+_RATE_ROUNDING = 1 + 1e-13
 
 
 class Bounds(NamedTuple):
-    """The bounds on a vector of terms. Each array has that vector's length last."""
+    """The bounds on the terms. Each array is (2, b, n), for the lower and the upper side."""
 
-    #: Where there is a lower and an upper bound, and the bounds times `SIDES`.
-    present: ndarray
-    edges: ndarray
-    hard: ndarray
-    #: A distance from a bound that is too small to matter.
-    margin: ndarray
-    #: The stretch of a bound, and the change of its term, beyond which a step is refined.
-    stretch_limit: ndarray
-    stride_limit: ndarray
+    #: The bounds times `Horizon.sides`, so that a term is feasible where sides·term ≤ edge.
+    edges: Array
+    #: The excess at which a bound counts as crossed, and the room within which it is first taken to be active.
+    margin: Array
+    near: Array
+    #: The excess over a hard bound, and the change of its term, beyond which a step is refined.
+    excess_limit: Array
+    stride_limit: Array
 
-
-class Dense(NamedTuple):
-    """How the inputs and the moves depend on the H·nu inputs U."""
-
-    #: The places of the inputs and moves among the terms, and those of the outputs.
-    own: ndarray
-    outputs: ndarray
-    bounds: Bounds
-    #: ∂(inputs and moves)/∂U, and the same for the inputs alone.
-    slopes: ndarray
-    inputs: ndarray
-    #: What a unit weight on each input and each move adds to the flattened Hessian.
-    squares: ndarray
-    #: The Hessian of the move penalty.
-    moves: ndarray
-    #: Where the output weights are diagonal, the weight of each entry of ∂Y/∂U.
-    diagonal: ndarray | None
+    def take(self, chosen: ndarray) -> "Bounds":
+        return Bounds(*(x[:, chosen] if x.shape[1] == len(chosen) else x for x in self))
 
 
 class Horizon:
-    """What stays the same from one plan to the next, as long as the horizon does."""
+    """What stays the same from one plan to the next, as long as the settings and the number of stages do."""
 
-    def __init__(self, dynamics: Dynamics, objective: Objective, horizon: int) -> None:
-        def over_stages(inputs: ndarray | float, outputs: ndarray | float, moves: ndarray | float) -> ndarray:
-            row = np.empty((1, 2 * nu + ny))
-            row[:, :nu], row[:, nu:-nu], row[:, -nu:] = inputs, outputs, moves
-            return row.repeat(horizon, 0).ravel()
+    def __init__(self, dynamics: Dynamics, objective: Objective, stages: int) -> None:
+        self.dynamics, self.objective, self.stages, self.xp = dynamics, objective, stages, dynamics.xp
+        self.bounded = objective.has_bounds or objective.has_rate_bounds or objective.has_output_bounds
+        self.firm = objective.has_output_bounds and objective.firm
+        #: The directions in which a term meets its lower and its upper bound.
+        self.sides = self.xp.asarray(np.array([-1.0, 1.0]).reshape(2, 1, 1))
+        self._lay_out()
+        self._lay_weights()
+        self._lay_bounds()
 
-        self.dynamics, self.objective, self.horizon = dynamics, objective, horizon
-        o, nu, ny = objective, dynamics.nu, dynamics.ny
-        #: (H, K, K).
-        self.weights = np.zeros((horizon, 2 * nu + ny, 2 * nu + ny))
-        self.output_weights = self.weights[:, nu:-nu, nu:-nu]
-        self.output_weights[:], self.output_weights[-1] = o.output_weight, o.terminal_weight
-        self.weights[:, -nu:, -nu:] = o.move_weight
-        self._uniform = o.terminal_weight is o.output_weight
-        ends = np.stack([over_stages(o.inputs[side], o.outputs[side], o.rates[side]) for side in (0, 1)])[:, None]
-        self.soft = over_stages(0, o.violation_weight, 0)
-        present, hard = np.isfinite(ends), self.soft == 0
-        size = np.abs(np.where(present, ends, 0)).max(0)
-        margin, stride = 1e-9 * size + 1e-300, over_stages(0.1, 0, 1) * size
-        limits = (np.where(hard & present.any(0), x, _FAR) for x in (margin, stride))
-        self.bounds = Bounds(present, np.minimum(SIDES * ends, _FAR), hard, margin, *limits)
-        #: The weight of each entry of a path when the size of a change is measured.
-        self.gauge = np.zeros((dynamics.past + horizon, nu + ny))
-        self.gauge[:, nu:] = o.gauge
-        self._low, self._high = o.inputs
-        # A move that lies on its bound comes out a few roundings off.
-        self._down, self._up = o.rates * (1 + 1e-13)
-        self._ramps = [
-            (envelope, slice(None) if limited.all() else limited, np.arange(horizon + 1)[:, None] * rate[limited])
-            for envelope, rate in zip((np.maximum, np.minimum), o.rates, strict=True)
-            if (limited := np.isfinite(rate)).any()
-        ]
+    def _lay_out(self) -> None:
+        d, xp, stages = self.dynamics, self.xp, self.stages
+        #: Where the first stage's row begins, where the moves begin, and the number of terms.
+        self.first = d.past * d.stage
+        self.moves_at = self.first + stages * d.stage
+        self.size = self.moves_at + stages * d.nu
+        rows = self.first + np.arange(stages * d.stage).reshape(stages, -1)
+        self._input_places, outputs = rows[:, : d.nu], rows[:, d.nu + d.outputs]
+        self._move_places = self.moves_at + np.arange(stages * d.nu).reshape(stages, -1)
+        self.output_places = xp.asarray(outputs)
+        self._stage_places = xp.asarray(np.concatenate([rows, self._move_places], 1))
+        self._window_places = xp.asarray(d.start + d.stage * np.arange(stages)[:, None] + np.arange(d.width))
+        self._input_pairs = [xp.asarray(x.ravel()) for x in (self._input_places, self._input_places - d.stage)]
+
+        self._blocks = block_of_each_stage(self.objective.blocks, stages)
+        self._opens_block = np.diff(self._blocks, prepend=-1) > 0
+        self.blocked = not self._opens_block.all()
+        self._block_starts = xp.asarray(self._opens_block.nonzero()[0][self._blocks])
+        #: The number of inputs to be found.
+        self.unknowns = int(self._blocks[-1] + 1) * len(d.free)
+
+        # For each term, its place among the arguments of `spread`, laid end to end.
+        inputs, tracked, terminal, moves, rest = np.cumsum([0, d.nu, d.ny, d.ny, d.nu])
+        sources = np.full(self.size, rest)
+        sources[self._input_places] = inputs + np.arange(d.nu)
+        sources[outputs] = tracked + np.arange(d.ny)
+        sources[outputs[-1]] = terminal + np.arange(d.ny)
+        sources[self._move_places] = moves + np.arange(d.nu)
+        self._sources = xp.asarray(sources)
+
+    def spread(self, inputs: Array, outputs: Array, moves: Array, rest: float = 0.0, terminal: Array = None) -> Array:
+        """A value (..., b, n) for each term, from numbers or from arrays (..., b, channels)."""
+        d = self.dynamics
+        parts = inputs, outputs, outputs if terminal is None else terminal, moves
+        leading = np.broadcast_shapes((1,), *(getattr(part, "shape", ())[:-1] for part in parts))
+        pool = self.xp.full((*leading, 2 * (d.nu + d.ny) + 1), rest)
+        start = 0
+        for part, width in zip(parts, (d.nu, d.ny, d.ny, d.nu), strict=True):
+            pool[..., start : start + width] = part
+            start += width
+        return self.xp.take(pool, self._sources, -1)
+
+    def _lay_weights(self) -> None:
+        o, xp = self.objective, self.xp
+        weights = o.input_weight, o.output_weight, o.move_weight, o.terminal_weight
+        inputs, outputs, moves, terminal = (x.diagonal(0, 1, 2) for x in weights)
+        #: The weights (b, n) if they are diagonal, and otherwise zero: `coupled` then has them.
+        self.diagonal = self.spread(inputs, outputs, moves, 0.0, terminal) if o.diagonal else xp.zeros((1, self.size))
+        self.coupled = None if o.diagonal else self._stage_weights()
+        #: The cost's own curvature (b, 1, nu) in each input.
+        self.input_curvature = (inputs + moves)[:, None]
+
+        gauge = xp.maximum(outputs, terminal)
+        self.penalty_weights = None
+        if o.has_output_bounds:
+            limited = (abs(o.output_bounds) < FAR).any(0)
+            self.penalty_weights = self.spread(0.0, limited * o.violation_weight, 0.0)
+            gauge = xp.maximum(gauge, limited * o.violation_weight / FIRM)
+        #: The weight (b, n) of each term when the size of a change is measured, and the same without the last stage.
+        self.gauge = self.spread(0.0, gauge, 0.0)
+        self.inner_gauge = self.spread(0.0, gauge, 0.0, 0.0, 0.0)
+
+    def _stage_weights(self) -> Array:
+        """The weights (b, H, K, K) of each stage's (u, z, Δu)."""
+        d, o, xp = self.dynamics, self.objective, self.xp
+        unit = xp.eye(d.stage + d.nu)
+        inputs, outputs, moves = unit[: d.nu], unit[d.nu + d.outputs], unit[d.stage :]
+        own = inputs.T @ o.input_weight @ inputs + moves.T @ o.move_weight @ moves
+        running, last = (own + outputs.T @ weight @ outputs for weight in (o.output_weight, o.terminal_weight))
+        is_last = xp.asarray(np.arange(self.stages) == self.stages - 1)
+        return xp.where(is_last[:, None, None], last[:, None], running[:, None])
+
+    def _lay_bounds(self) -> None:
+        o, xp = self.objective, self.xp
+        edges = self.spread(self.sides * o.bounds, self.sides * o.output_bounds, self.sides * o.rate_bounds, FAR)
+        if self.blocked:
+            # Within a block the inputs may not move.
+            edges[..., self._move_places[~self._opens_block][:, self.dynamics.free].ravel()] = 0.0
+        #: 1 for the terms (1, n) whose bounds are hard.
+        self.hard = self.spread(1.0, 0.0, 1.0)
+
+        # Each side is judged by itself, so that a huge bound does not blunt the other one.
+        inputs = xp.minimum(o.bounds[1] - o.bounds[0], o.input_size)
+        moves = xp.minimum(o.rate_bounds[1] - o.rate_bounds[0], o.input_size)
+        size = self.spread(inputs, o.limit_size, moves) + xp.where(edges < FAR, 1e-3 * abs(edges), 0.0)
+        margin = _MARGIN * size + 1e-300
+        near = xp.where(self.hard > 0, margin, _NEAR_LIMIT * size)
+        watched = (self.hard > 0) & (edges < FAR)
+        stride = size * self.spread(_LONG_STEP, 0.0, 0.5)
+        self.bounds = Bounds(edges, margin, near, xp.where(watched, margin, FAR), xp.where(watched, stride, FAR))
+
+        self._box = o.bounds[:, :, None]
+        self._rate_edges = _RATE_ROUNDING * edges[:, :1, self.moves_at :]
+
+    def take(self, chosen: ndarray) -> "Horizon":
+        """The same for some members. Its `objective` stays that of all."""
+        part = copy.copy(self)
+        for name in ("diagonal", "coupled", "input_curvature", "penalty_weights", "gauge", "inner_gauge"):
+            setattr(part, name, of_members(getattr(self, name), chosen))
+        part.bounds = self.bounds.take(chosen)
+        part._box = self._box[:, chosen] if self._box.shape[1] == len(chosen) else self._box
+        return part
 
     @functools.cached_property
-    def dense(self) -> Dense:
-        nu, columns = self.dynamics.nu, self.horizon * self.dynamics.nu
-        inputs = np.eye(columns).reshape(-1, nu, columns)
-        moves = np.diff(inputs, axis=0, prepend=0)
-        slopes, alone = (np.concatenate([inputs, x], 1).reshape(-1, columns) for x in (moves, 0 * moves))
-        (own,), (outputs,) = self.bounds.hard.nonzero(), self.soft.nonzero()
-        penalty = moves.reshape(-1, columns).T @ (self.objective.move_weight @ moves).reshape(-1, columns)
-        bounds = Bounds(*(x[..., own].copy() for x in self.bounds))
-        squares = (slopes[:, :, None] * slopes[:, None]).reshape(len(slopes), -1)
-        weights = self.output_weights.diagonal(0, 1, 2).reshape(-1, 1)
-        diagonal = (
-            weights.repeat(columns, 1) if np.count_nonzero(weights) == np.count_nonzero(self.output_weights) else None
-        )
-        return Dense(own, outputs, bounds, slopes, alone, squares, penalty, diagonal)
+    def seeds(self) -> Array:
+        """∂terms/∂unknowns, (n, unknowns), with the states held."""
+        free = self.dynamics.free
+        columns = self._blocks[:, None] * len(free) + np.arange(len(free))
+        seeds = np.zeros((self.size, self.unknowns))
+        seeds[self._input_places[:, free], columns] = 1
+        seeds[self._move_places] = seeds[self._input_places] - seeds[self._input_places - self.dynamics.stage]
+        return self.xp.asarray(seeds)
 
-    def terms(self, path: ndarray) -> ndarray:
-        past, nu = self.dynamics.past, self.dynamics.nu
-        moves = path[:, past:, :nu] - path[:, past - 1 : -1, :nu]
-        return np.concatenate([path[:, past:], moves], 2).reshape(len(path), -1)
+    @functools.cached_property
+    def given(self) -> Array:
+        """Flags (n,) for the terms that no plan can change: the history, the measured inputs and their moves."""
+        given = np.arange(self.size) < self.first
+        measured = [i for i in range(self.dynamics.nu) if i not in self.dynamics.free]
+        given[self._input_places[:, measured]] = True
+        given[self._move_places[:, measured]] = True
+        return self.xp.asarray(given)
 
-    def weigh(self, terms: ndarray) -> ndarray:
-        width = self.weights.shape[-1]
-        result = terms.reshape(-1, width).dot(self.weights[0]).reshape(terms.shape)
-        if not self._uniform:
-            result[:, -width:] = terms[:, -width:].dot(self.weights[-1])
-        return result
+    def path(self, terms: Array) -> Array:
+        """A view (B, past + H, stage)."""
+        return terms[:, : self.moves_at].reshape(len(terms), -1, self.dynamics.stage)
 
-    def cost(self, terms: ndarray, target: ndarray) -> tuple[ndarray, ndarray]:
-        """The cost (B,), and its gradient without the soft bounds' share."""
+    def rows(self, terms: Array) -> Array:
+        """A view (B, H, stage) of the path without its history."""
+        return terms[:, self.first : self.moves_at].reshape(len(terms), self.stages, -1)
+
+    def windows(self, terms: Array) -> Array:
+        return self.xp.take(terms, self._window_places, 1)
+
+    def by_stage(self, terms: Array) -> Array:
+        """Terms (B, n, ...) as each stage's (u, z, Δu), (B, H, K, ...)."""
+        return self.xp.take(terms, self._stage_places, 1)
+
+    def from_stages(self, stages: Array) -> Array:
+        """The reverse of `by_stage`, with zeros for the history."""
+        size, stage, trailing = len(stages), self.dynamics.stage, stages.shape[3:]
+        rows, moves = (x.reshape(size, -1, *trailing) for x in (stages[:, :, :stage], stages[:, :, stage:]))
+        return self.xp.concat([self.xp.zeros((size, self.first, *trailing)), rows, moves], 1)
+
+    def terms(self, history: Array, rows: Array) -> Array:
+        size = len(rows)
+        moves = self.xp.zeros((size, self.size - self.moves_at))
+        terms = self.xp.concat([history.reshape(size, -1), rows.reshape(size, -1), moves], 1)
+        self.set_moves(terms)
+        return terms
+
+    def set_moves(self, terms: Array) -> Array:
+        """Write the moves that the inputs make into the terms, and return them."""
+        after, before = self._input_pairs
+        moves = self.xp.take(terms, after, 1) - self.xp.take(terms, before, 1)
+        terms[:, self.moves_at :] = moves
+        return moves
+
+    def target(self, reference: Array) -> Array:
+        """The terms (B, n) that cost nothing, for a reference (B, H, ny)."""
+        target = self.xp.zeros((len(reference), self.size))
+        target[:, self.output_places] = reference
+        if self.objective.input_reference is not None:
+            target += self.spread(self.objective.input_reference, 0.0, 0.0)
+        return target
+
+    def weigh_coupled(self, columns: Array) -> Array:
+        """The coupled weights times columns of terms (B, n, c)."""
+        return self.from_stages(self.coupled @ self.by_stage(columns))
+
+    def cost(self, terms: Array, target: Array) -> tuple[Array, Array]:
+        """The cost (B,) without the penalty, and its gradient."""
         errors = terms - target
-        gradient = self.weigh(errors)
-        total = dot(errors, gradient)
-        if self.objective.has_soft:
-            total += np.square(self.violations(terms)).dot(self.soft)
-        return 0.5 * total, gradient
+        gradient = self.diagonal * errors if self.coupled is None else self.weigh_coupled(errors[..., None])[..., 0]
+        return 0.5 * self.xp.inner(errors, gradient), gradient
 
-    def violations(self, terms: ndarray) -> ndarray:
-        return terms - np.minimum(np.maximum(terms, -self.bounds.edges[0]), self.bounds.edges[1])
+    def excess(self, terms: Array) -> Array:
+        """By how much each term (B, n) lies above its bounds, or, with a minus sign, below them."""
+        edges = self.bounds.edges
+        return terms - clip(self.xp, terms, -edges[0], edges[1])
 
-    def confine(self, path: ndarray) -> None:
-        """Bring a path's inputs inside the hard bounds: it makes a guess feasible, and takes rounding off a step."""
-        inputs = path[:, self.dynamics.past - 1 :, : self.dynamics.nu]
-        self._box(inputs[:, 1:])
-        if not self._ramps:
+    def penalty(self, excess: Array) -> Array:
+        return 0.5 * self.xp.inner(excess * excess, self.penalty_weights)
+
+    def confine(self, terms: Array) -> None:
+        """Bring the inputs inside the hard bounds: it makes a guess feasible, and takes rounding off a step."""
+        o, xp = self.objective, self.xp
+        if not (o.has_bounds or o.has_rate_bounds or self.blocked):
             return
-        moves = inputs[:, 1:] - inputs[:, :-1]
-        if np.count_nonzero((moves < self._down) | (moves > self._up)):
-            for envelope, limited, ramp in self._ramps:
-                level = inputs[..., limited] - ramp
-                inputs[..., limited] += envelope.accumulate(level, 1) - level
-            self._box(inputs[:, 1:])
+        self._hold_and_clip(terms)
+        moves = self.set_moves(terms)
+        if o.has_rate_bounds and xp.some(self.sides * moves > self._rate_edges):
+            inputs = self.path(terms)[:, self.dynamics.past - 1 :, : self.dynamics.nu]
+            for envelope, ramp in zip((xp.cummax, xp.cummin), self._ramps, strict=True):
+                level = inputs - ramp
+                inputs += envelope(level, 1) - level
+            self._hold_and_clip(terms)
+            self.set_moves(terms)
 
-    def _box(self, inputs: ndarray) -> None:
-        if self.objective.has_box:
-            np.minimum(np.maximum(inputs, self._low), self._high, out=inputs)
+    @functools.cached_property
+    def _ramps(self) -> Array:
+        """The fastest fall and the fastest rise of the inputs, (2, 1, H + 1, nu)."""
+        moves_so_far = self.xp.asarray(np.concatenate([[0.0], self._blocks + 1.0]))
+        rates = self.objective.rate_bounds[:, :, None]
+        every_stage = self.xp.asarray(np.arange(self.stages + 1.0))
+        return rates * self.xp.where(abs(rates) < FAR, moves_so_far[:, None], every_stage[:, None])
+
+    def _hold_and_clip(self, terms: Array) -> None:
+        inputs = self.rows(terms)[..., : self.dynamics.nu]
+        if self.blocked:
+            free = self.dynamics.free
+            inputs[..., free] = self.xp.take(inputs, self._block_starts, 1)[..., free]
+        if self.objective.has_bounds:
+            inputs[...] = clip(self.xp, inputs, self._box[0], self._box[1])
