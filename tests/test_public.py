@@ -9,7 +9,7 @@ import pytest
 
 import torchznn as tz
 
-PACKAGES = ["", ".hopfield", ".clifford", ".learning", ".control.arm", ".control.predictive"]
+PACKAGES = ["", ".hopfield", ".clifford", ".learning", ".control.arm", ".control.predictive", ".zeroing.laws"]
 PUBLIC = {
     name: getattr(package, name)
     for package in map(importlib.import_module, [f"torchznn{name}" for name in PACKAGES])

@@ -38,6 +38,7 @@ from .learning.data.recording import Recording as Recording
 from .learning.models.plants import Plant as Plant
 from .loading import load as load
 from .zeroing import activations as activations
+from .zeroing import laws as laws
 from .zeroing.laws.law import Law as Law
 from .zeroing.laws.noise import RandomNoise as RandomNoise
 from .zeroing.networks import DZNN as DZNN

@@ -25,7 +25,7 @@ class Assembly:
         self.integrals: dict[str, list[str]] = {}
         for function in self.error_functions[::-1]:
             suffix = "" if function.name == "Y" else f"_{function.name}"
-            self.integrals[function.name] = [f"integral{suffix}", f"double_integral{suffix}"][: self.law.order]
+            self.integrals[function.name] = [name + suffix for name in law.state_names]
             self.shapes.update(dict.fromkeys(self.integrals[function.name], function.error_shape))
         self.matrices = {name: matrix_shape(shape) for name, shape in self.shapes.items()}
         self._sizes = [math.prod(shape) for shape in self.shapes.values()]

@@ -17,7 +17,7 @@ from torchznn.core.signals.base import signals_of
 from torchznn.core.tensors import as_tensor, broadcast_batches
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
-from torchznn.zeroing.laws.law import Law
+from torchznn.zeroing.laws.law import Law, chosen_law
 from torchznn.zeroing.problems.base import Problem
 from torchznn.zeroing.problems.complementarity import Complementarity
 from torchznn.zeroing.routes.base import Integration, Modal, Unfit
@@ -38,7 +38,8 @@ class Network(System, ABC):
 
     Args:
         problem: what to solve.
-        gain, activation, integral_gain, double_integral_gain, noise: the law; see `tz.Law`.
+        gain, activation, integral_gain, double_integral_gain, noise: the law; see `tz.Law`. The gain is 10 by default.
+        law: a whole law, from `tz.laws`, in place of the first four of those.
     """
 
     accepts: type = Problem
@@ -46,11 +47,12 @@ class Network(System, ABC):
     def __init__(
         self,
         problem: Problem,
-        gain: Any = 10.0,
+        gain: Any = None,
         activation: Callable[[Tensor], Tensor] | None = None,
         integral_gain: Any = 0.0,
         double_integral_gain: Any = 0.0,
         noise: Any = None,
+        law: Law | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(problem, self.accepts):
@@ -59,8 +61,10 @@ class Network(System, ABC):
                 "ZNN and GNN take every problem."
             )
         self.problem = problem
-        self.law = Law(gain, activation, integral_gain, double_integral_gain, noise)
-        self.assembly = Assembly(problem, self.design(problem), self.law)
+        error_functions, (dtype, device) = self.design(problem), problem.placement()
+        law = chosen_law(law, gain, activation, integral_gain, double_integral_gain)
+        self.law = law.on(error_functions[-1].error_shape, torch.empty(0, dtype=dtype, device=device), noise)
+        self.assembly = Assembly(problem, error_functions, self.law)
         #: The shape of each state by name, the unknown first.
         self.shapes = self.assembly.shapes
         self.batch_shape()

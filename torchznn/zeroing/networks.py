@@ -1,6 +1,7 @@
 """The networks. Each is a choice of error functions; `Network` does the rest.
 
-All take the law's arguments: gain, activation, integral_gain, double_integral_gain and noise (see `tz.Law`).
+All take the law's arguments: gain, activation, integral_gain, double_integral_gain and noise (see `tz.Law`), or
+a whole `law` and noise.
 ᵀ is the conjugate transpose, and † the pseudoinverse.
 """
 
@@ -108,7 +109,7 @@ class NZNNV3(Network):
 
     accepts = MatrixEquation
 
-    def __init__(self, problem: MatrixEquation, gain: Any = 10.0, regularization: float = 0.1, **law: Any) -> None:
+    def __init__(self, problem: MatrixEquation, gain: Any = None, regularization: float = 0.1, **law: Any) -> None:
         self.regularization = positive(regularization, "regularization", zero=True)
         super().__init__(problem, gain, **law)
 
@@ -180,7 +181,7 @@ class IMRNN(Network):
     accepts = Pseudoinverse
 
     def __init__(
-        self, problem: Pseudoinverse, gain: Any = 10.0, regularization: float = 2.0, power: int = 2, **law: Any
+        self, problem: Pseudoinverse, gain: Any = None, regularization: float = 2.0, power: int = 2, **law: Any
     ) -> None:
         self.regularization, self.power = regularization, power
         super().__init__(problem, gain, **law)
@@ -196,5 +197,5 @@ class NNN(IMRNN):
     [[0.5, 0.0]]
     """
 
-    def __init__(self, problem: Pseudoinverse, gain: Any = 10.0, **law: Any) -> None:
+    def __init__(self, problem: Pseudoinverse, gain: Any = None, **law: Any) -> None:
         super().__init__(problem, gain, regularization=1.0, power=1, **law)

@@ -1,28 +1,46 @@
 """Activations F for the law e' = −γF(e). Any elementwise function will do; these are the usual ones.
 
-sig^r(e) stands for sign(e)·|e|^r. On complex errors F acts on the real and imaginary parts separately.
+sig^r(e) stands for sign(e)·|e|^r. On complex errors F acts on the real and imaginary parts separately. Every
+number but an odd power may be an `nn.Parameter`.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from torchznn.core.boundary_layer import LAYER
 from torchznn.core.errors import InputError
-from torchznn.core.tensors import as_tensor, count, positive
+from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.tensors import as_tensor, count, keep, positive
 
 
-def signed_power(e: Tensor, power: float) -> Tensor:
-    """sig^power(e), with a finite gradient at 0."""
+def signed_power(e: Tensor, power: Any) -> Tensor:
+    """sig^power(e), with a finite gradient at 0. While a solver runs it is rounded off within its tolerance of 0."""
+    if (layer := LAYER.get()) is not None:
+        return e * layer.size(e) ** (power - 1)
     size = e.abs()
     return e.sign() * size.where(size > 0, 1).pow(power)
 
 
-def _fraction(value: float, name: str) -> float:
+def _positive(value: Any, name: str) -> None:
+    positive(value, name)
+
+
+def _not_negative(value: Any, name: str) -> None:
+    positive(value, name, zero=True)
+
+
+def _fraction(value: Any, name: str) -> None:
     if not positive(value, name) < 1:
         raise InputError(f"{name} must lie between 0 and 1; got {value}.")
-    return float(value)
+
+
+def _above_one(value: Any, name: str) -> None:
+    if not positive(value, name) > 1:
+        raise InputError(f"{name} must be above 1; got {value}.")
 
 
 def _odd(value: int) -> int:
@@ -38,6 +56,25 @@ class Activation(nn.Module):
     2.0
     """
 
+    #: The check of each number by its name.
+    _ranges: ClassVar[dict[str, Callable[[Any, str], None]]] = {}
+
+    def _keep(self, **numbers: Any) -> None:
+        """Store the numbers; a tensor keeps its gradient."""
+        for name, value in numbers.items():
+            self._ranges[name](value, name)
+            keep(self, name, value) if isinstance(value, Tensor) else setattr(self, name, float(value))
+
+    def check(self) -> None:
+        """Refuse numbers that learning has moved out of their range."""
+        for name, check in self._ranges.items():
+            check(getattr(self, name), name)
+
+    def __call__(self, e: Tensor) -> Tensor:
+        if isinstance(e, Tensor) and e.is_complex():
+            return from_real(super().__call__(as_real(e)), e)
+        return super().__call__(e)
+
     def settling_time(self, error: Any, gain: Any = 1.0) -> Tensor:
         """A bound on the time that e' = −gain·F(e) takes from each entry of `error` to 0; inf if it never does."""
         start = as_tensor(error, "error")
@@ -48,7 +85,9 @@ class Activation(nn.Module):
         return torch.full_like(size, math.inf)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value:g}" for name, value in vars(self).items() if type(value) in (int, float))
+        numbers = {name: value for name, value in vars(self).items() if type(value) in (int, float)}
+        numbers |= {name: getattr(self, name) for name in self._ranges}
+        return ", ".join(f"{name}={value:g}" for name, value in numbers.items())
 
 
 class Linear(Activation):
@@ -84,9 +123,12 @@ class BipolarSigmoid(Activation):
     tensor(1.)
     """
 
-    def __init__(self, xi: float = 4.0) -> None:
+    _ranges: ClassVar = {"xi": _positive}
+    xi: Any
+
+    def __init__(self, xi: Any = 4.0) -> None:
         super().__init__()
-        self.xi = positive(xi, "xi")
+        self._keep(xi=xi)
 
     def forward(self, e: Tensor) -> Tensor:
         return torch.tanh(self.xi / 2 * e)
@@ -99,9 +141,12 @@ class HyperbolicSine(Activation):
     tensor(1.1752)
     """
 
-    def __init__(self, xi: float = 1.0) -> None:
+    _ranges: ClassVar = {"xi": _positive}
+    xi: Any
+
+    def __init__(self, xi: Any = 1.0) -> None:
         super().__init__()
-        self.xi = positive(xi, "xi")
+        self._keep(xi=xi)
 
     def forward(self, e: Tensor) -> Tensor:
         return torch.sinh(self.xi * e)
@@ -114,12 +159,17 @@ class PowerSigmoid(Activation):
     tensor([0.7900, 8.0000])
     """
 
-    def __init__(self, p: int = 3, xi: float = 4.0) -> None:
+    _ranges: ClassVar = {"xi": _positive}
+    xi: Any
+
+    def __init__(self, p: int = 3, xi: Any = 4.0) -> None:
         super().__init__()
-        self.p, self.xi = _odd(p), positive(xi, "xi")
+        self.p = _odd(p)
+        self._keep(xi=xi)
 
     def forward(self, e: Tensor) -> Tensor:
-        return torch.where(e.abs() >= 1, e**self.p, torch.tanh(self.xi / 2 * e) / math.tanh(self.xi / 2))
+        top = torch.tanh(self.xi / 2) if isinstance(self.xi, Tensor) else math.tanh(self.xi / 2)
+        return torch.where(e.abs() >= 1, e**self.p, torch.tanh(self.xi / 2 * e) / top)
 
 
 class SignPower(Activation):
@@ -129,9 +179,12 @@ class SignPower(Activation):
     tensor(-2.)
     """
 
-    def __init__(self, r: float = 0.5) -> None:
+    _ranges: ClassVar = {"r": _fraction}
+    r: Any
+
+    def __init__(self, r: Any = 0.5) -> None:
         super().__init__()
-        self.r = _fraction(r, "r")
+        self._keep(r=r)
 
     def forward(self, e: Tensor) -> Tensor:
         return signed_power(e, self.r)
@@ -161,16 +214,21 @@ class Tunable(Activation):
     3.0
     """
 
-    def __init__(self, r: float = 0.5, k1: float = 1.0, k2: float = 1.0, k3: float = 1.0) -> None:
+    _ranges: ClassVar = {"r": _fraction, "k1": _positive, "k2": _positive, "k3": _not_negative}
+    r: Any
+    k1: Any
+    k2: Any
+    k3: Any
+
+    def __init__(self, r: Any = 0.5, k1: Any = 1.0, k2: Any = 1.0, k3: Any = 1.0) -> None:
         super().__init__()
-        self.r, self.k1, self.k2 = _fraction(r, "r"), positive(k1, "k1"), positive(k2, "k2")
-        self.k3 = positive(k3, "k3", zero=True)
+        self._keep(r=r, k1=k1, k2=k2, k3=k3)
 
     def forward(self, e: Tensor) -> Tensor:
         return self.k1 * signed_power(e, self.r) + self.k2 * signed_power(e, 1 / self.r) + self.k3 * e
 
     def _settling(self, size: Tensor) -> Tensor:
-        return torch.full_like(size, (1 / self.k1 + self.r / self.k2) / (1 - self.r))
+        return torch.ones_like(size) * ((1 / self.k1 + self.r / self.k2) / (1 - self.r))
 
 
 class FixedTime(Activation):
@@ -180,17 +238,21 @@ class FixedTime(Activation):
     3.0
     """
 
-    def __init__(self, a: float = 1.0, b: float = 1.0, p: float = 0.5, q: float = 2.0) -> None:
+    _ranges: ClassVar = {"a": _positive, "b": _positive, "p": _fraction, "q": _above_one}
+    a: Any
+    b: Any
+    p: Any
+    q: Any
+
+    def __init__(self, a: Any = 1.0, b: Any = 1.0, p: Any = 0.5, q: Any = 2.0) -> None:
         super().__init__()
-        self.a, self.b, self.p, self.q = positive(a, "a"), positive(b, "b"), _fraction(p, "p"), positive(q, "q")
-        if self.q <= 1:
-            raise InputError(f"q must be above 1; got {q}.")
+        self._keep(a=a, b=b, p=p, q=q)
 
     def forward(self, e: Tensor) -> Tensor:
         return self.a * signed_power(e, self.p) + self.b * signed_power(e, self.q)
 
     def _settling(self, size: Tensor) -> Tensor:
-        return torch.full_like(size, 1 / (self.a * (1 - self.p)) + 1 / (self.b * (self.q - 1)))
+        return torch.ones_like(size) * (1 / (self.a * (1 - self.p)) + 1 / (self.b * (self.q - 1)))
 
 
 class PredefinedTime(Activation):
@@ -200,9 +262,12 @@ class PredefinedTime(Activation):
     0.25
     """
 
-    def __init__(self, p: float = 0.5) -> None:
+    _ranges: ClassVar = {"p": _fraction}
+    p: Any
+
+    def __init__(self, p: Any = 0.5) -> None:
         super().__init__()
-        self.p = _fraction(p, "p")
+        self._keep(p=p)
 
     def forward(self, e: Tensor) -> Tensor:
         return signed_power(e, self.p).abs().exp() * signed_power(e, 1 - self.p) / self.p

@@ -1,5 +1,6 @@
 """The law that a network imposes on its error: E' = −γF(E) − μ∫E − ν∬E + noise."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from torchznn.core.ode.flow import Settings, by_time
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, broadcast_batches, cast, keep
-from torchznn.zeroing.laws.activations import Linear
+from torchznn.zeroing.laws.activations import Activation, Linear
+from torchznn.zeroing.laws.inspection import draws_random_numbers
 
 
 class Moment(NamedTuple):
@@ -45,7 +47,7 @@ def _takes_norm(gain: Any) -> bool:
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) >= 2
 
 
-def _require_gain(value: Tensor, name: str, *, zero: bool, t: Tensor | None = None) -> None:
+def require_gain(value: Tensor, name: str, *, zero: bool, t: Tensor | None = None) -> None:
     if not value.ndim and 0 < value.item() < math.inf:
         return
     good = value.isfinite() & (value >= 0 if zero else value > 0)
@@ -57,8 +59,22 @@ def _require_gain(value: Tensor, name: str, *, zero: bool, t: Tensor | None = No
         )
 
 
+def _as_noise(noise: Any) -> Signal | None:
+    if noise is None:
+        return None
+    function = getattr(noise, "function", None) if isinstance(noise, Signal) else noise
+    if callable(function) and draws_random_numbers(
+        lambda time: as_tensor(function(torch.tensor(time, dtype=torch.float64)), "noise", finite=False)
+    ):
+        raise InputError(
+            "noise draws new random numbers at every call, so it is no function of time and no solver can follow it. "
+            "Use tz.RandomNoise(shape, std=..., bandwidth=..., seed=...), or tz.Sampled on numbers drawn beforehand."
+        )
+    return as_signal(noise, "noise")
+
+
 class Law(nn.Module):
-    """E' = −γ F(E) − μ ∫E − ν ∬E + noise(t). Every network takes these arguments.
+    """E' = −γ F(E) − μ ∫E − ν ∬E + noise(t). Every network takes these arguments, or a whole `law` from `tz.laws`.
 
     Args:
         gain: γ. A positive number; a tensor (*batch) of them, which may be an `nn.Parameter`; a signal γ(t);
@@ -97,11 +113,16 @@ class Law(nn.Module):
             self.gain = gain
         keep(self, "integral_gain", as_tensor(integral_gain, "integral_gain", real=True))
         keep(self, "double_integral_gain", as_tensor(double_integral_gain, "double_integral_gain", real=True))
-        #: How many integrals of the error are states.
+        #: How many states the law has, each shaped like E. Here they are its integrals.
         self.order = self._order()
-        self.noise = None if noise is None else as_signal(noise, "noise")
+        self.state_names: tuple[str, ...] = ("integral", "double_integral")[: self.order]
+        self.noise = _as_noise(noise)
         self.activation = Linear() if activation is None else activation
         self.linear = type(self.activation) is Linear
+        #: Whether each entry follows the same law on its own, so that errors of any shape will do.
+        self.elementwise = not self.adaptive
+        #: Whether the rates are affine in the error and the law's states.
+        self.affine = self.linear and not self.adaptive
         #: Whether F has an infinite slope at 0, as the finite-time activations have.
         self.steep = not self.linear and self._probe_activation()
         self.check()
@@ -115,6 +136,34 @@ class Law(nn.Module):
     def proportional(self) -> bool:
         """Whether the law is E' = −γ(t)E."""
         return self.pure and self.linear and not self.adaptive
+
+    def on(self, error_shape: tuple[int, ...], like: Tensor, noise: Any = None) -> "Law":
+        """A law with the same parameters for one network's error, with this `noise` if any is given."""
+        law = copy.copy(self)
+        law._modules, law._buffers, law._parameters = dict(law._modules), dict(law._buffers), dict(law._parameters)
+        if noise is not None:
+            law.noise = _as_noise(noise)
+        law.fit(error_shape, like)
+        return law
+
+    def fit(self, error_shape: tuple[int, ...], like: Tensor) -> None:
+        """Prepare for errors of this shape, in the dtype and on the device of `like`."""
+        if self.noise is None or not self.noise.constant or self.noise.is_complex:
+            return
+        # Noise that is zero would cost the closed forms and their accuracy. A batch of zeros keeps its shape.
+        value = self.noise(0.0)
+        fits = all(size in (1, full) for size, full in zip(value.shape[::-1], error_shape[::-1], strict=False))
+        if fits and value.ndim <= len(error_shape) and not (value.requires_grad or value.any()):
+            self.noise = None
+
+    def respond(self, drive: "Drive", error: Tensor) -> Sequence[Tensor]:
+        """E' without the noise, followed by the rates of the law's states."""
+        if self.adaptive:
+            drive.gain = self.adapt(drive.moment.t, error if drive.slopes == "exact" else error.detach())
+        rate = -drive.gain * (error if self.linear else from_real(drive.activate(as_real(error)), error))
+        for weight, integral in zip((self.integral_gain, self.double_integral_gain), drive.integrals, strict=False):
+            rate = rate - weight.to(drive.gain)[..., None, None] * integral
+        return [rate, error, *drive.integrals][: 1 + len(drive.integrals)]
 
     def _order(self) -> int:
         wanted = [x.requires_grad or bool(x.any()) for x in (self.integral_gain, self.double_integral_gain)]
@@ -158,12 +207,15 @@ class Law(nn.Module):
             raise InputError(
                 "An integral gain was set after the network was built, which has no state for it. Build it anew."
             )
+        for module in self.modules():
+            if isinstance(module, Activation):
+                module.check()
         if self.steady:
-            _require_gain(self.gain, "gain", zero=False)
+            require_gain(self.gain, "gain", zero=False)
         if self.order or isinstance(self.gain, Signal):
-            _require_gain(self.integral_gain, "integral_gain", zero=True)
-            _require_gain(self.double_integral_gain, "double_integral_gain", zero=True)
-        if self.order == 2:
+            require_gain(self.integral_gain, "integral_gain", zero=True)
+            require_gain(self.double_integral_gain, "double_integral_gain", zero=True)
+        if self.order == 2 and self.double_integral_gain.any():
             self.batch_shape()
             product = self.gain * self.integral_gain if self.steady and self.linear else 1e300 * self.integral_gain
             if ((product <= self.double_integral_gain) & (self.double_integral_gain > 0)).any():
@@ -184,7 +236,7 @@ class Law(nn.Module):
         if self.steady:
             return self.gain.to(t.device, dtype)[..., None, None].expand(len(t), *self.gain.shape, 1, 1)
         values = as_tensor(self.gain.values(t), "gain", dtype, finite=False, real=True)
-        _require_gain(values, "gain", zero=True, t=t)
+        require_gain(values, "gain", zero=True, t=t)
         return values[..., None, None]
 
     def adapt(self, t: Tensor, error: Tensor) -> Tensor:
@@ -197,7 +249,7 @@ class Law(nn.Module):
             value = as_tensor([self.gain(time, one) for one in norm.flatten()], "gain", finite=False).view(norm.shape)
         value = as_tensor(value, "gain", norm.dtype, norm.device, finite=False, real=True)
         # A trial step that overflows is the solver's to reject.
-        _require_gain(value.where(norm < 1e30, 1), "gain", zero=True, t=t)
+        require_gain(value.where(norm < 1e30, 1), "gain", zero=True, t=t)
         return value[..., None, None]
 
     def over(self, t: Tensor, dtype: torch.dtype, error_shape: Sequence[int] = (1, 1)) -> Moment:
@@ -231,6 +283,20 @@ class Law(nn.Module):
         return ", ".join(f"{k}={v:g}" for k, v in gains.items() if isinstance(v, Tensor) and v.ndim == 0 and v)
 
 
+def chosen_law(law: Any, gain: Any, activation: Any, integral_gain: Any, double_integral_gain: Any) -> Law:
+    """The `law` that a network was given, or else the standard one with the other arguments."""
+    if law is None:
+        return Law(10.0 if gain is None else gain, activation, integral_gain, double_integral_gain)
+    if not isinstance(law, Law):
+        raise InputError(f"law must be a tz.Law or one of tz.laws; got {law!r:.80}. Wrap a function in tz.laws.Custom.")
+    given = {"gain": gain is not None, "activation": activation is not None}
+    for name, value in (("integral_gain", integral_gain), ("double_integral_gain", double_integral_gain)):
+        given[name] = not (isinstance(value, int | float) and value == 0)
+    if names := [name for name in given if given[name]]:
+        raise InputError(f"law= is the whole law, so {' and '.join(names)} would have no effect. Give that to the law.")
+    return law
+
+
 def layer_width(settings: Settings) -> float:
     """The `layer` of a `Drive`. A solver chatters around one that is narrower than its tolerances."""
     return max(100 * settings.atol, settings.rtol * min(1.0, 1e10 * settings.atol))
@@ -246,7 +312,7 @@ class Drive:
     """A law at one moment: `drive(E)` is the E' that it asks for.
 
     Attributes:
-        integrals: ∫E and ∬E, as far as the law has them.
+        integrals: the law's own states; for the standard law ∫E and ∬E, as far as it has them.
         layer: within this distance of zero a steep activation is a straight line, so that its slope is finite.
         settled: the entries, in `as_real` form, that have reached zero. The linear law holds them there.
         slopes: what autograd sees. "exact"; "local", with the gain held fixed; or "steep", with F(e)/e as well
@@ -262,6 +328,8 @@ class Drive:
     #: The last error seen, and the gain that went with it.
     error: Any = None
     gain: Any = None
+    #: The rates of the law's states at that error.
+    state_rates: Sequence[Tensor] = ()
     #: The last Jacobian inverted for an error whose solutions form branches.
     jacobian: Tensor | None = None
 
@@ -274,15 +342,12 @@ class Drive:
 
     def feedback(self, error: Tensor) -> Tensor:
         """The law without its noise."""
-        law, self.error = self.law, error
-        if law.adaptive:
-            self.gain = law.adapt(self.moment.t, error if self.slopes == "exact" else error.detach())
-        rate = -self.gain * (error if law.linear else from_real(self._activate(as_real(error)), error))
-        for weight, integral in zip((law.integral_gain, law.double_integral_gain), self.integrals, strict=False):
-            rate = rate - weight.to(self.gain)[..., None, None] * integral
+        self.error = error
+        rate, *self.state_rates = self.law.respond(self, error)
         return rate
 
-    def _activate(self, e: Tensor) -> Tensor:
+    def activate(self, e: Tensor) -> Tensor:
+        """F(e) as a solver needs it."""
         if self.slopes == "exact":
             return self._layered(e)
         # The slope comes from a difference, as a plain product is far cheaper to differentiate for every row.

@@ -29,6 +29,7 @@ class RandomNoise(Signal):
     0.5
     """
 
+    smooth = True
     amplitudes: Tensor
     frequencies: Tensor
 

@@ -46,8 +46,9 @@ class _LawFlow(Flow):
         return self.moments(t)
 
     def _rate(self, moment: Moment, state: Tensor, slopes: str = "exact") -> Tensor:
-        error, *integrals = parts = state.unbind(-1)
-        return torch.stack([Drive(self.law, moment, integrals, self.layer, slopes=slopes)(error), *parts[:-1]], -1)
+        error, *integrals = state.unbind(-1)
+        drive = Drive(self.law, moment, integrals, self.layer, slopes=slopes)
+        return torch.stack([drive(error), *drive.state_rates], -1)
 
     def linearize(self, frames: Sequence[Moment], points: Tensor, cautious: bool) -> Sequence[Linearization]:
         return self.jacobians(functools.partial(self._rate, slopes=newton_slopes(cautious)), frames, points)
@@ -87,7 +88,7 @@ class ErrorPath:
         self._cursor: _Cursor | None = None
         if not self._explicit:
             chosen = settings()
-            flow = _LawFlow(law, moments, self.start.ndim, layer_width(chosen))
+            flow = _LawFlow(law, moments, self.start.ndim - (0 if law.elementwise else 2), layer_width(chosen))
             self._cursor = _Cursor(flow, torch.stack(list(start), -1), origin, chosen)
         elif not law.steady:
             clock = self.start.new_zeros(*self.start.shape[:-2], 1, 1, dtype=torch.float64)

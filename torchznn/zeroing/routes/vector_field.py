@@ -70,7 +70,7 @@ class NetworkFlow(Flow):
                 slopes,
             )
             rates[function.name] = function.rate(own, states, rates, drive)
-            rates.update(zip(names, [drive.error, *integrals], strict=False))
+            rates.update(zip(names, drive.state_rates, strict=True))
         self._jacobian = drive.jacobian
         return rates
 

@@ -1,0 +1,243 @@
+"""Laws that are any function of the time, the error and states of their own."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchznn.core.boundary_layer import Layer, boundary_layer
+from torchznn.core.errors import InputError, TorchZNNError
+from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.signals.function import FullPrecision, mode_matters
+from torchznn.core.tensors import as_tensor, broadcast_batches, count, keep
+from torchznn.zeroing.laws.inspection import Inspection, draws_random_numbers, rounded
+from torchznn.zeroing.laws.law import Drive, Law
+
+# A law is tried at this time, on errors of about this size.
+_PROBE_TIME, _PROBE_SIZE = 0.0137, 0.7
+_RESERVED = ("Y", "X", "Z")
+
+
+class Custom(Law):
+    """(E', z₁', …) = function(t, E, z₁, …), for states zᵢ that are shaped like E and start at zero.
+
+    The network's noise is added to E'. Write the function for one time and one error; batches are mapped over it.
+    It is far faster if it is made of elementwise torch operations. Such a law acts on the real and imaginary parts
+    of a complex error separately, as an activation does.
+
+    Args:
+        function: returns E' if there are no states, and otherwise the tuple of all rates. If it is an `nn.Module`,
+            its parameters are the network's.
+        states: how many states there are, or their names in `sol.states`.
+        parameters: numbers by name, which the function gets as keyword arguments. Each may be an `nn.Parameter`,
+            and a tensor (*batch) runs a batch of laws.
+        gain: the rate of what the law does not see, such as a pseudoinverse's part in a turning null space. By
+            default it is the law's own rate at an error near 1.
+
+    >>> law = tz.laws.Custom(lambda t, E, z: (-10 * E - 25 * z, E), states=1)
+    >>> sol = tz.solve(tz.ZNN(tz.Inverse([["2 + sin(t)"]]), law=law, noise=1.0), None, [0.0, 5.0])
+    >>> bool(sol.residual[-1] < 1e-8), round(sol.states["z"][-1].item(), 6)
+    (True, 0.04)
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        states: int | Sequence[str] = 0,
+        parameters: Mapping[str, Any] | None = None,
+        gain: Any = None,
+    ) -> None:
+        super().__init__(1.0 if gain is None else gain)
+        if isinstance(function, type) or not callable(function):
+            raise InputError(f"A law is a function of t, E and its states; got {function!r:.80}.")
+        if not self.steady:
+            raise InputError("The gain of a custom law is a number; put what changes into its function.")
+        self.function, self._gain_given = function, gain is not None
+        self.state_names = _names(states)
+        self.order = len(self.state_names)
+        self.coefficients = nn.Module()
+        for name, value in (parameters or {}).items():
+            if not isinstance(name, str) or not name.isidentifier() or hasattr(self.coefficients, name):
+                raise InputError(f"{name!r:.80} cannot be the name of a law's parameter. Choose another.")
+            keep(self.coefficients, name, as_tensor(value, name, real=True))
+        self._parameter_names = list(parameters or {})
+        self.linear = self.elementwise = self.affine = self._separable = False
+
+    @property
+    def pure(self) -> bool:
+        return self._separable and self.noise is None
+
+    def batch_shape(self) -> tuple[int, ...]:
+        return broadcast_batches(**{name: x.shape for name, x in ({"gain": self.gain} | self._values()).items()})
+
+    def _values(self) -> dict[str, Tensor]:
+        return {name: getattr(self.coefficients, name) for name in self._parameter_names}
+
+    def activate(self, e: Tensor) -> Tensor:
+        """The F with which a law without states or time is the standard one."""
+        with boundary_layer(None):
+            return -self._call(e.new_zeros(()), [e], self._like(e))[0] / self.gain.to(e)
+
+    def _like(self, error: Tensor) -> dict[str, Tensor]:
+        return {name: value.to(error.real) for name, value in self._values().items()}
+
+    def _call(self, t: Tensor, states: Sequence[Tensor], parameters: Mapping[str, Tensor]) -> list[Tensor]:
+        with FullPrecision() if self._widen else contextlib.nullcontext():
+            result = self.function(t, *states, **parameters)
+        rates = list(result) if isinstance(result, tuple | list) else [result]
+        if len(rates) != len(states):
+            wanted = ", ".join(f"{name}'" for name in ("E", *self.state_names))
+            raise InputError(
+                f"The law returns {len(rates)} rate(s), but with states={self.order} it must return {len(states)}: "
+                f"({wanted})."
+            )
+        return [
+            self._checked(rate, name, states[0]) for rate, name in zip(rates, ("E", *self.state_names), strict=True)
+        ]
+
+    def _checked(self, rate: Any, name: str, error: Tensor) -> Tensor:
+        if not isinstance(rate, Tensor):
+            rate = as_tensor(rate, f"The law's {name}'", device=error.device, finite=False)
+        if rate.is_complex() and not error.is_complex():
+            raise InputError(f"The law's {name}' is complex, but the error is real. Start from a complex y0.")
+        if rate.shape != error.shape and rate.ndim and not self.elementwise:
+            raise InputError(f"The law's {name}' has shape {tuple(rate.shape)}, but E has shape {tuple(error.shape)}.")
+        return rate.to(error.dtype).expand(error.shape)
+
+    def fit(self, error_shape: tuple[int, ...], like: Tensor) -> None:
+        super().fit(error_shape, like)
+        self._error_shape, self._widen = error_shape, False
+        self.elementwise = False
+        numbers = torch.arange(1, (1 + self.order) * math.prod(error_shape) + 1, device=like.device)
+        states = list(
+            (_PROBE_SIZE * numbers.double().square().sin()).to(like).view(1 + self.order, *error_shape).unbind()
+        )
+        t = like.real.new_full((), _PROBE_TIME)
+        parameters = {name: value.flatten()[0] for name, value in self._like(like).items()}
+        try:
+            self._inspect(t, states, parameters)
+        except TorchZNNError:
+            raise
+        except Exception as error:
+            arguments = ", ".join(["t", "E", *self.state_names, *parameters])
+            raise InputError(
+                f"The law fails when called as function({arguments}) with E of shape {error_shape}: {error!r}"
+            ) from error
+        unbatched = not self.batch_shape()
+        self._separable = self.elementwise and not self.order and not self._timed and unbatched
+        self.steep = self._probe_activation() if self._separable else self._is_steep(t, states, parameters)
+
+    @torch.no_grad()
+    def _inspect(self, t: Tensor, states: list[Tensor], parameters: dict[str, Tensor]) -> None:
+        def call(time: Tensor = t) -> Tensor:
+            return torch.stack(self._call(time, states, parameters))
+
+        try:
+            rates = call()
+        except RuntimeError:
+            # Such as a float32 literal in a product of matrices.
+            self._widen = True
+            rates = call()
+        if draws_random_numbers(lambda time: call(t.new_full((), time))):
+            raise InputError("The law draws random numbers, which no solver can follow. Use noise=tz.RandomNoise(...).")
+        if not rates.isfinite().all():
+            raise InputError("The law must be finite for errors of both signs; write a root as E.sign() * E.abs()**r.")
+        self._widen = self._widen or (t.dtype == torch.float64 and mode_matters(call))
+        if not self._gain_given:
+            pace = float(-(rates[0] * states[0].conj()).real.sum() / states[0].abs().square().sum())
+            self.gain = self.gain.new_tensor(pace if pace > 0 else 1.0)
+        # Real numbers show whether the law is elementwise; one that needs complex ones is not.
+        real = [state.real.clone() for state in states]
+        inspection = Inspection(t, real, list(parameters.values()))
+        try:
+            with FullPrecision() if self._widen else contextlib.nullcontext(), boundary_layer(Layer(0.0)), inspection:
+                self.function(t, *real, **parameters)
+        except (RuntimeError, TypeError):
+            inspection.elementwise = inspection.affine = False
+        self.affine, self._timed, self._kinked = inspection.affine, inspection.timed, inspection.kinked
+        # The first of these that torch.vmap allows: all at once, one time after another, one member after another.
+        self._looped = next(
+            (looped for looped in (0, 1) if self._maps(t, states, parameters, None if looped else 0)), 2
+        )
+        self.elementwise = inspection.elementwise
+
+    def _maps(self, t: Tensor, states: list[Tensor], parameters: dict[str, Tensor], time_dim: int | None) -> bool:
+        twice = [state.expand(2, *state.shape) for state in states]
+        try:
+            torch.vmap(self._call, (time_dim, 0, None))(t if time_dim is None else t.expand(2), twice, parameters)
+        except Exception:
+            return False
+        return True
+
+    @torch.no_grad()
+    def _is_steep(self, t: Tensor, states: list[Tensor], parameters: dict[str, Tensor]) -> bool:
+        """Whether the rates fall more slowly than the states do, as near the zero of a root."""
+        still, near, far = (
+            torch.stack(self._call(t, [scale * state for state in states], parameters)) for scale in (0, 1e-14, 1e-7)
+        )
+        still = still.nan_to_num()
+        return bool((near - still).abs().max() > 1.1e-7 * (far - still).abs().max() > 0)
+
+    def respond(self, drive: Drive, error: Tensor) -> Sequence[Tensor]:
+        if self._separable:
+            return super().respond(drive, error)
+        states = torch.broadcast_tensors(error, *drive.integrals)
+        t = drive.moment.t.to(error.real.dtype)
+        t = t.view((*t.shape, *[1] * (states[0].ndim - t.ndim))) if t.ndim else t
+        parameters = {name: x[..., None, None] if x.ndim else x for name, x in self._like(error).items()}
+        layer = Layer(drive.layer, secant=drive.slopes == "steep")
+        with rounded(layer, self._kinked) if self.steep else contextlib.nullcontext():
+            if not self.elementwise:
+                return self._each_member(t, states, parameters)
+            if not error.is_complex():
+                return self._call(t, states, parameters)
+            parameters = {name: value[..., None] for name, value in parameters.items()}
+            rates = self._call(t[..., None], [as_real(state) for state in states], parameters)
+            return [from_real(rate.contiguous(), error) for rate in rates]
+
+    def _each_member(self, t: Tensor, states: Sequence[Tensor], parameters: dict[str, Tensor]) -> list[Tensor]:
+        """The rates for states (…, r, c), from a function that takes one time and one error in its own shape."""
+        whole, matrix = states[0].shape, states[0].shape[-2:]
+        is_main = matrix == (math.prod(self._error_shape), 1) and len(self._error_shape) != 2
+        shape = self._error_shape if is_main else matrix
+        times = t.numel() if t.ndim and self._looped == 1 else 1
+
+        def numbers(value: Tensor) -> Tensor:
+            return value.expand(*whole[:-2], 1, 1).reshape(times, -1)
+
+        def each(t: Tensor, states: list[Tensor], parameters: dict[str, Tensor]) -> list[Tensor]:
+            if self._looped < 2:
+                arguments = (t[0] if self._looped else t, states, parameters)
+                return list(torch.vmap(self._call, (None if self._looped else 0, 0, 0))(*arguments))
+            return _stacked([self._call(*_row(i, t, states, parameters)) for i in range(len(t))])
+
+        members = [state.reshape(times, -1, *shape) for state in states]
+        t, parameters = numbers(t), {name: numbers(value) for name, value in parameters.items()}
+        return [
+            rate.reshape(whole) for rate in _stacked([each(*_row(i, t, members, parameters)) for i in range(times)])
+        ]
+
+    def extra_repr(self) -> str:
+        numbers = [f"{name}={value:g}" for name, value in self._values().items() if not value.ndim]
+        return ", ".join([f"states={list(self.state_names)}", *numbers])
+
+
+def _row(i: int, t: Tensor, states: list[Tensor], parameters: dict[str, Tensor]) -> tuple[Any, Any, Any]:
+    return t[i], [state[i] for state in states], {name: value[i] for name, value in parameters.items()}
+
+
+def _stacked(rows: list[list[Tensor]]) -> list[Tensor]:
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _names(states: int | Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(states, str | list | tuple):
+        number = count(states, "states", 0)
+        return ("z",) if number == 1 else tuple(f"z{index}" for index in range(1, number + 1))
+    names = (states,) if isinstance(states, str) else tuple(states)
+    if not all(isinstance(name, str) and name not in _RESERVED for name in names) or len(set(names)) < len(names):
+        raise InputError(f"states is a number, or distinct names other than Y, X and Z; got {states!r:.80}.")
+    return names

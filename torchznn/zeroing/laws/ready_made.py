@@ -1,0 +1,175 @@
+"""The other laws that the field uses most."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchznn.core.errors import InputError
+from torchznn.core.signals.base import Signal
+from torchznn.core.tensors import as_tensor, keep, positive
+from torchznn.zeroing.laws.activations import Linear
+from torchznn.zeroing.laws.custom import Custom
+from torchznn.zeroing.laws.law import Law, require_gain
+
+Function = Callable[[Tensor], Tensor]
+
+
+class _Named(Custom):
+    """A law whose `gain` is one of its parameters, all of which must be positive."""
+
+    def __init__(self, function: nn.Module, states: list[str], gain: Any, **parameters: Any) -> None:
+        super().__init__(function, states, parameters, gain)
+        self._parameter_names.append("gain")
+        self.check()
+
+    def _values(self) -> dict[str, Tensor]:
+        return {name: getattr(self if name == "gain" else self.coefficients, name) for name in self._parameter_names}
+
+    def check(self) -> None:
+        super().check()
+        for name in getattr(self, "_parameter_names", ()):
+            require_gain(self._values()[name], name, zero=name.startswith("frequency"))
+
+
+class _ActivatedIntegral(nn.Module):
+    def __init__(self, activation: Function, integral_activation: Function) -> None:
+        super().__init__()
+        self.activation, self.integral_activation = activation, integral_activation
+
+    def forward(self, t: Tensor, E: Tensor, z: Tensor, gain: Tensor, integral_gain: Tensor) -> tuple[Tensor, Tensor]:
+        activated = self.activation(E)
+        return -gain * activated - integral_gain * self.integral_activation(E + gain * z), activated
+
+
+class ActivatedIntegral(_Named):
+    """E' = −γF(E) − μG(E + γ∫F(E)) + noise, which removes constant noise. Its state "integral" is ∫F(E).
+
+    Args:
+        gain: γ; a number, a batch of them or an `nn.Parameter`.
+        integral_gain: μ, likewise.
+        activation: F; linear by default.
+        integral_activation: G; F by default.
+
+    >>> law = tz.laws.ActivatedIntegral(gain=5.0, integral_gain=5.0, activation=tz.activations.PowerSigmoid())
+    >>> bool(tz.solve(tz.ZNN(tz.Inverse([["2 + sin(t)"]]), law=law, noise=1.0), None, [0.0, 5.0]).residual[-1] < 1e-8)
+    True
+    """
+
+    def __init__(
+        self,
+        gain: Any = 10.0,
+        integral_gain: Any = 10.0,
+        activation: Function | None = None,
+        integral_activation: Function | None = None,
+    ) -> None:
+        activation = Linear() if activation is None else activation
+        outer = activation if integral_activation is None else integral_activation
+        for each in (activation, outer):
+            # The standard law knows what to ask of an activation.
+            Law(activation=each)
+        super().__init__(_ActivatedIntegral(activation, outer), ["integral"], gain, integral_gain=integral_gain)
+
+
+class _Oscillators(nn.Module):
+    def forward(self, t: Tensor, E: Tensor, *states: Tensor, gain: Tensor, **parameters: Tensor) -> tuple[Tensor, ...]:
+        pull, rates = -gain * E, []
+        for k, (z, w) in enumerate(zip(states[::2], states[1::2], strict=True), 1):
+            pull = pull - parameters[f"weight{k}"] * z
+            rates += [E - parameters[f"frequency{k}"] ** 2 * w, z]
+        return pull, *rates
+
+
+class Harmonic(_Named):
+    """E' = −γE − Σ μₖzₖ + noise, zₖ' = E − ωₖ²wₖ, wₖ' = zₖ, which removes sines of any amplitude and phase.
+
+    It is stable for all positive γ and μₖ. Its states are "z1", "w1", "z2" and so on.
+
+    Args:
+        gain: γ; a number, a batch of them or an `nn.Parameter`.
+        frequencies: the angular frequencies ωₖ of the noise; 2 for sin(2t), and 0 for a constant.
+        weights: μₖ, one for all or one for each. By default they are near those that settle fastest.
+
+    >>> law = tz.laws.Harmonic(gain=10.0, frequencies=[2.0])
+    >>> model = tz.ZNN(tz.Inverse([["2 + sin(t)"]]), law=law, noise="sin(2*t)")
+    >>> bool(tz.solve(model, None, [0.0, 15.0]).residual[-1] < 1e-8)
+    True
+    """
+
+    def __init__(self, gain: Any = 10.0, frequencies: Any = (1.0,), weights: Any = None) -> None:
+        omegas = _listed(frequencies, "frequencies")
+        rate = as_tensor(gain, "gain", real=True).detach()
+        require_gain(rate, "gain", zero=False)
+        if weights is None:
+            plain = [as_tensor(omega, "frequencies", real=True).detach().abs().to(rate.device) for omega in omegas]
+            weights = [torch.where(w > 0, 1.2 * rate * w + w * w, rate * rate / 4) / len(plain) for w in plain]
+        mus = _listed(weights, "weights")
+        if len(mus) not in (1, len(omegas)):
+            raise InputError(f"There are {len(omegas)} frequencies, but {len(mus)} weights. Give one, or one for each.")
+        parameters = {f"frequency{k}": omega for k, omega in enumerate(omegas, 1)}
+        parameters |= {f"weight{k + 1}": mus[k % len(mus)] for k in range(len(omegas))}
+        states = [f"{name}{k}" for k in range(1, len(omegas) + 1) for name in "zw"]
+        super().__init__(_Oscillators(), states, gain, **parameters)
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    if isinstance(values, nn.Parameter) and values.ndim:
+        raise InputError(f"To learn the {name}, give a list with one nn.Parameter for each.")
+    dimensions = getattr(values, "ndim", 0)
+    listed = list(values) if dimensions or isinstance(values, list | tuple) else [values]
+    if not listed:
+        raise InputError(f"{name} is empty; give at least one.")
+    return listed
+
+
+class _Countdown(Signal):
+    """p/(T − t) before T, and a constant from then on."""
+
+    power: Tensor
+    after: Tensor
+
+    def __init__(self, time: float, power: Any, after: Any) -> None:
+        power, after = as_tensor(power, "power", real=True), as_tensor(after, "gain", real=True)
+        require_gain(power, "power", zero=False)
+        require_gain(after, "gain", zero=False)
+        super().__init__(
+            torch.broadcast_shapes(power.shape, after.shape), None, power.device, breakpoints=[time], name="gain"
+        )
+        self.time = time
+        keep(self, "power", power)
+        keep(self, "after", after)
+
+    def values(self, t: Tensor) -> Tensor:
+        left = (self.time - t).view(-1, *[1] * len(self.shape))
+        return torch.where(
+            left > 0, self.power.to(t) / left.where(left > 0, math.inf).clamp(max=1e300), self.after.to(t)
+        )
+
+
+class PrescribedTime(Law):
+    """The standard law with the gain p/(T − t) before T, so that E = E₀(1 − t/T)^p from any start at t = 0.
+
+    The gain has a pole and the error has none, also under bounded noise.
+
+    Args:
+        time: T.
+        power: p; a number, a batch of them or an `nn.Parameter`. Below 1 the state's speed is unbounded at T.
+        gain: γ from T on, likewise.
+        law: the other arguments of `tz.Law`.
+
+    >>> sol = tz.solve(tz.ZNN(tz.Inverse([[2.0]]), law=tz.laws.PrescribedTime(time=1.0)), [[0.0]], [0.0, 0.5, 1.0])
+    >>> sol.residual.round(decimals=7).tolist()
+    [1.0, 0.25, 0.0]
+    """
+
+    def __init__(self, time: float = 1.0, power: Any = 2.0, gain: Any = 10.0, **law: Any) -> None:
+        if isinstance(time, Tensor) and time.requires_grad:
+            raise InputError("The prescribed time cannot be learnt, as the gain has a pole there. Learn the power.")
+        super().__init__(_Countdown(positive(time, "time"), power, gain), **law)
+
+    @property
+    def pure(self) -> bool:
+        """The closed forms need the integral of the gain, which is infinite."""
+        return False
