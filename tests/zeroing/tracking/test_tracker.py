@@ -113,6 +113,32 @@ def test_a_short_glitch_or_an_early_jump_causes_no_overshoot(glitch, gain):
     assert error[-1] < 1e-4 * held[-1]
 
 
+@pytest.mark.parametrize("order", [2, 3, 4])
+@pytest.mark.parametrize("gain", [None, 300.0])
+@pytest.mark.parametrize("size", [-2, 1.3, 1e6])
+def test_the_third_sample_shows_a_jump_between_the_first_two(order, gain, size):
+    A = moving(grid(1e-3, 20), 5, 3)
+    A[0] *= size
+    tracker = tz.Tracker(1e-3, order, gain)
+    error = misses(tracker, pinv(A), A)
+    held = pinv(A).diff(dim=0).norm(dim=(1, 2))
+    assert tracker.restarts == 1 and (error[2:] < 1.01 * held[2:]).all() and error[-1] < 0.2 * held[-1]
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.float64, 1e-18), (torch.float64, 1e18), (torch.float32, 1e-8)])
+def test_an_equation_in_other_units_is_no_lost_rank(dtype, unit):
+    A, y = moving(grid(1.0, 1), 3, 3)[0], torch.tensor([1.0, -2.0, 3.0], dtype=torch.float64)
+    A[1] *= unit
+    torch.testing.assert_close(tz.Tracker(1.0).step(A.to(dtype), (A @ y).to(dtype)), y.to(dtype))
+
+
+def test_autocast_changes_nothing():
+    A = moving(grid(1e-2, 8), 5, 3).float()
+    with torch.autocast("cpu"):
+        inside = tz.Tracker(1e-2).run(A)
+    assert torch.equal(inside.y, tz.Tracker(1e-2).run(A).y)
+
+
 @pytest.mark.parametrize("bend", [-1, 1])
 def test_a_lost_sample_causes_no_overshoot(bend):
     t = grid(1e-3, 30)

@@ -1,5 +1,6 @@
 """Predicting a sequence one sample ahead, and starting afresh where it jumps."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -7,36 +8,58 @@ import torch
 from scipy.special import binom
 from torch import Tensor
 
-# A miss this many times the recent ones is a jump, unless the prediction still beats holding the last value
-# by the factor _LEAD. A lost sample has the factor 2.
-_JUMP = 10.0
-_LEAD = 3.0
+# A miss this many times the expected one is sudden.
+SUDDEN = 10.0
+# A sudden miss is no jump if holding the last value would have missed by this many times more. After a lost sample
+# it would have missed by only twice as much, so that counts as a jump.
+STILL_AHEAD = 3.0
+# After a jump, the expected miss is this share of it: low enough that a jump back is sudden too.
+AFTER_JUMP = 1 / (3 * SUDDEN)
+# The expected miss fades by this factor in each sample, or else this many times more slowly than the fit forgets.
+# It outlasts the fit so that the steps of quantised data come to count as noise.
+FASTEST_FADING = 0.97
+OUTLASTS_FIT = 8
+
+
+@dataclasses.dataclass(slots=True)
+class _Member:
+    """What tells one member's jumps from its motion and its noise."""
+
+    born: int = 0  # the sample from which its fit starts
+    usual_miss: float = 0.0  # the largest of the recent misses, fading
+    early_miss: float = math.inf  # the miss to expect while the order builds up; 0 once it is full
 
 
 class Predictor:
     """Predicts values shaped like `like`, (members, 1, entries), each member by itself.
 
-    The prediction is the polynomial of `order` coefficients that fits the samples since the last jump, each
-    older one weighted by another factor `decay`. In steady state the miss E then obeys (z − decay)^order E = 0.
-    The polynomial is kept as its backward differences; the bookkeeping is a few numbers and stays on the host.
+    The prediction is the polynomial of `order` coefficients that fits the samples since the last jump, each older one
+    weighted by another factor `decay`: a fading-memory polynomial filter. In steady state the miss E then obeys
+    (z − decay)^order E = 0. The polynomial is kept as its backward differences. Each sample adds a share of the miss
+    to each of them, and then they are moved on by one sample. The bookkeeping is a few numbers and stays on the host.
+
+    Attributes:
+        last: the latest sample.
+        prediction: for the next sample.
+        miss: for each member, how far the previous prediction lay from the latest sample; empty at first.
+        restarts: the jumps so far, over all members.
     """
 
     def __init__(self, like: Tensor, order: int, decay: float) -> None:
         members, _, entries = like.shape
-        self.order, self.decay = order, decay
+        self.order = order
+        self.decay = decay
         self.differences = like.new_zeros(members, order, entries)
-        self.last = self.prediction = self._weights = self.differences[:, :1]
+        self.last = self.prediction = self._shares = self.differences[:, :1]
         self.miss: list[float] = []
         self.restarts = 0
         # One sample later, each backward difference is the sum of itself and the higher ones.
         self._shift = like.new_ones(members, order, order).triu()
-        self._count, self._youngest = 0, 0
-        self._born = [0] * members
-        # The size of the recent misses, and the size to expect of the next while the order builds up.
-        self._level, self._early = [0.0] * members, [math.inf] * members
-        # The level outlasts the fit's memory, so that the steps of quantised data come to count as noise.
-        self._relaxation = max(0.97, decay ** (1 / 8))
-        self._moments = np.zeros((members, order, order))
+        self._count = 0
+        self._latest_restart = 0
+        self._members = [_Member() for _ in range(members)]
+        self._fading = max(FASTEST_FADING, decay ** (1 / OUTLASTS_FIT))
+        self._normal_matrices = np.zeros((members, order, order))
 
     def update(self, value: Tensor) -> bool:
         """Take a sample and renew `prediction`. If the sample is not finite, change nothing and return False."""
@@ -49,53 +72,81 @@ class Predictor:
         if not math.isfinite(sum(miss)):
             return False
         if moved:
-            past = self.differences, self.last, self.prediction, self._shift, self._weights
-            self.differences, self.last, self.prediction, self._shift, self._weights = (x.to(value) for x in past)
+            self._move_to(value)
         self.miss = miss if self._count else []
         if jumped := self._find_jumps(value):
-            self.restarts += len(jumped)
-            self._youngest, self._moments[jumped] = self._count, 0
-            self.differences = self.differences.index_fill(0, torch.tensor(jumped, device=value.device), 0)
+            self._restart(jumped)
             correction = value - self.differences[:, :1]
-        if self.decay or self._count - self._youngest < self.order:
-            self._weights = torch.from_numpy(self._fit()).to(value)
-        self.differences = self._shift.bmm(self.differences.addcmul(self._weights, correction))
-        self.last, self.prediction = value, self.differences.narrow(1, 0, 1)
+        # Without decay, the shares stay the same once every member has its full order.
+        if self.decay or self._count - self._latest_restart < self.order:
+            self._shares = torch.from_numpy(self._next_shares()).to(value)
+        self.differences = self._shift.bmm(self.differences.addcmul(self._shares, correction))
+        self.last = value
+        self.prediction = self.differences.narrow(1, 0, 1)
         self._count += 1
         return True
 
+    def _move_to(self, like: Tensor) -> None:
+        self.differences = self.differences.to(like)
+        self.last = self.last.to(like)
+        self.prediction = self.prediction.to(like)
+        self._shift = self._shift.to(like)
+        self._shares = self._shares.to(like)
+
+    def _restart(self, members: list[int]) -> None:
+        self.restarts += len(members)
+        self._latest_restart = self._count
+        self._normal_matrices[members] = 0
+        self.differences = self.differences.index_fill(0, torch.tensor(members, device=self.differences.device), 0)
+
     def _find_jumps(self, value: Tensor) -> list[int]:
-        jumped: list[int] = []
-        changes: list[float] = []
+        """The members whose data have jumped. The others' expected misses are brought up to date."""
+        # Two samples cannot tell a jump from motion, so the third decides what lay between them.
+        is_third = self._count == 2
+        jumped = []
+        # For each member: what holding the last value would have missed by, and the step that was predicted.
+        held_misses: list[float] = []
         paces: list[float] = []
-        for member, miss in enumerate(self.miss):
-            age, level = self._count - self._born[member], self._level[member]
-            sudden = miss > _JUMP * max(level, self._early[member])
-            if sudden and not changes:
-                changes, paces = _norms(value - self.last), _norms(self.prediction - self.last)
-            if sudden and _LEAD * miss > changes[member]:
-                jumped.append(member)
-                self._born[member] = self._count
-                # The held solution will miss by the data's pace. Three jumps in a row are a new pace.
-                self._early[member] = miss if age == 1 else paces[member]
-                # Low enough to see the data jump back.
-                self._level[member] = self.decay * level + miss / (3 * _JUMP)
+        for index, miss in enumerate(self.miss):
+            member = self._members[index]
+            age = self._count - member.born
+            sudden = miss > SUDDEN * max(member.usual_miss, member.early_miss)
+            if (sudden or is_third) and not held_misses:
+                held_misses = _norms(value - self.last)
+                paces = _norms(self.prediction - self.last)
+            if sudden and STILL_AHEAD * miss > held_misses[index]:
+                # The next prediction holds this sample, and so misses by the data's pace. After two jumps in a row,
+                # a third of the same size is a new pace.
+                early_miss = miss if age == 1 else paces[index]
+            elif is_third and miss > SUDDEN * held_misses[index]:
+                early_miss = held_misses[index]
             elif age < self.order:
-                self._early[member] = miss
+                member.early_miss = miss
+                continue
             else:
-                self._early[member], self._level[member] = 0.0, max(miss, self._relaxation * level)
+                member.early_miss = 0.0
+                member.usual_miss = max(miss, self._fading * member.usual_miss)
+                continue
+            jumped.append(index)
+            self._members[index] = _Member(self._count, self.decay * member.usual_miss + AFTER_JUMP * miss, early_miss)
         return jumped
 
-    def _fit(self) -> np.ndarray:
-        """The share of the newest miss that goes to each backward difference, (members, order, 1)."""
-        age, degrees = self._count - np.array(self._born)[:, None], np.arange(self.order)
-        weights = (degrees <= age).astype(float)
+    def _next_shares(self) -> np.ndarray:
+        """The share of the newest miss that goes to each backward difference, (members, order, 1).
+
+        A share of 1 makes the polynomial pass through the samples. With decay and more samples than coefficients,
+        the shares are those of recursive least squares: the first column of the inverse of the normal matrix.
+        """
+        age = self._count - np.array([member.born for member in self._members])[:, None]
+        degrees = np.arange(self.order)
+        shares = (degrees <= age).astype(float)
         if self.decay:
-            basis = binom(age, degrees) * (-1.0) ** degrees * self.decay ** (age / 2)
-            self._moments += basis[:, :, None] * basis[:, None]
+            # Newton's backward formula gives the oldest sample from the differences; its weight is decay^age.
+            oldest = binom(age, degrees) * (-1.0) ** degrees * self.decay ** (age / 2)
+            self._normal_matrices += oldest[:, :, None] * oldest[:, None]
             fitted = age[:, 0] >= self.order
-            weights[fitted] = np.linalg.inv(self._moments[fitted])[:, 0]
-        return weights[:, :, None]
+            shares[fitted] = np.linalg.inv(self._normal_matrices[fitted])[:, 0]
+        return shares[:, :, None]
 
 
 def _norms(values: Tensor) -> list[float]:

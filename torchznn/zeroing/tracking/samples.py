@@ -1,24 +1,35 @@
-"""The least-squares solution of one sample, nearly as accurate as by an SVD and several times cheaper."""
+"""The least-squares solution of one sample, nearly as accurate as by an SVD and several times cheaper.
+
+`Factor` takes QR where the normal equations lose digits. Here they are refined instead, which is several times faster
+for one large matrix, but gives neither its rank nor its volume.
+"""
 
 import math
 
 import torch
 from torch import Tensor
 
+from torchznn.core.linalg import Factor
+from torchznn.core.linalg.elimination import is_graded
 from torchznn.core.tensors import as_tensor
 
 # Up to this bound on cond(A)² for each column, refining would gain about one digit of sixteen.
 _WELL_CONDITIONED = 100.0
+# Refining leaves an error of (eps·cond(A)²)², which is below eps·cond(A) while cond(A)² is below this power of eps.
+_REFINABLE = -2 / 3
+# Rows or columns that differ by this ratio may be in different units, which the SVD could take for a lost rank.
+_GRADED = 1e-3
 
 
 def solve_sample(A: Tensor, B: Tensor | None, name: str = "A") -> Tensor:
     """A†B, or A† without B.
 
     The inverse of the Gram matrix loses cond(A)² of the precision, and one Newton step squares that loss,
-    which leaves cond(A). Where it would not, as at a deficient rank, the SVD takes over.
+    which leaves cond(A). Where it would not, as at a deficient rank, a full decomposition takes over.
     """
     rows, columns = A.shape[-2:]
-    tall, adjoint = rows >= columns, A.mH
+    tall = rows >= columns
+    adjoint = A.mH
     # mm skips the broadcasting of matmul, which is a tenth of a small step.
     product = torch.mm if A.ndim == 2 else torch.matmul
     gram = product(adjoint, A) if tall else product(A, adjoint)
@@ -27,12 +38,14 @@ def solve_sample(A: Tensor, B: Tensor | None, name: str = "A") -> Tensor:
         bound = _condition(gram, inverse)
     except torch.linalg.LinAlgError:
         bound = math.inf
-    if not bound < torch.finfo(A.dtype).eps ** (-2 / 3):
-        X = torch.linalg.pinv(as_tensor(A, name))
+    if not bound < torch.finfo(A.dtype).eps ** _REFINABLE:
+        A = as_tensor(A, name)
+        X = Factor(A, target=B).pinv if is_graded(A.detach(), _GRADED).any() else torch.linalg.pinv(A)
         return X if B is None else X @ B
     accurate = bound < _WELL_CONDITIONED * min(rows, columns)
     if B is None:
         X = product(inverse, adjoint) if tall else product(adjoint, inverse)
+        # One Newton–Schulz step, with the products in the cheaper order.
         return X if accurate else 2 * X - ((X @ A) @ X if tall else X @ (A @ X))
 
     def apply(right: Tensor) -> Tensor:

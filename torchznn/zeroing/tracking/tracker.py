@@ -15,6 +15,8 @@ from torchznn.zeroing.tracking.extrapolation import Predictor
 from torchznn.zeroing.tracking.samples import solve_sample
 
 MAX_ORDER = 4
+# A dt that has been through float32 is 1/gain to seven digits only.
+DT_PRECISION = 1e-6
 
 
 class Tracker(nn.Module):
@@ -42,12 +44,12 @@ class Tracker(nn.Module):
 
     def __init__(self, dt: float, order: int = MAX_ORDER, gain: float | None = None) -> None:
         super().__init__()
-        self.dt, self.order = positive(dt, "dt"), count(order, "order")
+        self.dt = positive(dt, "dt")
+        self.order = count(order, "order")
         if self.order > MAX_ORDER:
             raise InputError(f"order must be 1 to {MAX_ORDER}; got {order}. Higher orders only amplify noise.")
         self.gain = 1 / self.dt if gain is None else positive(gain, "gain")
-        # A dt that has been through float32 is 1/gain to seven digits only.
-        self._decay = 0.0 if math.isclose(self.gain * self.dt, 1, rel_tol=1e-6) else 1 - self.gain * self.dt
+        self._decay = 0.0 if math.isclose(self.gain * self.dt, 1, rel_tol=DT_PRECISION) else 1 - self.gain * self.dt
         if self._decay < 0:
             raise InputError(
                 f"gain {self.gain:g} is too high for dt = {self.dt:g}: the tracker overshoots above gain·dt = 1 and "
@@ -85,6 +87,10 @@ class Tracker(nn.Module):
             (*batch, n, k); (*batch, n, h) without C; (*batch, n) for vectors; (*batch, n, m) without B.
         """
         sample = _tensors(A, B, C)
+        device = sample["A"].device.type
+        if torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.step(**sample)
         shapes = {name: tuple(value.shape) for name, value in sample.items()}
         if self._predictor and shapes != self._shapes:
             raise InputError(
@@ -96,11 +102,14 @@ class Tracker(nn.Module):
         flat = solution.reshape(math.prod(batch), 1, -1)
         predictor = self._predictor or Predictor(flat, self.order, self._decay)
         if not predictor.update(flat):
+            # Samples are checked only now, which spares the good ones a pass over their entries.
             for name, value in sample.items():
                 as_tensor(value, name)
             raise InputError(f"The solution of this sample overflows {flat.dtype}. Scale the data.")
         if not self._predictor:
-            self._predictor, self._shapes, self._batch = predictor, shapes, batch
+            self._predictor = predictor
+            self._shapes = shapes
+            self._batch = batch
         return predictor.prediction.view_as(solution).clone()
 
     forward = step
@@ -158,16 +167,17 @@ class Tracker(nn.Module):
 def _tensors(A: Any, B: Any, C: Any) -> dict[str, Tensor]:
     """The matrices that were given, in one dtype and on one device. Their solution shows if they are finite."""
     given = {"A": A} | {name: value for name, value in (("B", B), ("C", C)) if value is not None}
-    ready = isinstance(A, Tensor) and A.dtype in (torch.float64, torch.float32)
-    if ready and (
-        len(given) == 1
-        or all(isinstance(x, Tensor) and x.dtype == A.dtype and x.device == A.device for x in given.values())
-    ):
+    is_float = isinstance(A, Tensor) and A.dtype in (torch.float64, torch.float32)
+    if is_float and _is_absent_or_like(B, A) and _is_absent_or_like(C, A):
         return given
     where = placement(*given.values())
     tensors = {name: as_tensor(value, name, *where, finite=False) for name, value in given.items()}
     dtype = functools.reduce(torch.promote_types, [value.dtype for value in tensors.values()])
     return {name: value.to(dtype) for name, value in tensors.items()}
+
+
+def _is_absent_or_like(value: Any, A: Tensor) -> bool:
+    return value is None or (isinstance(value, Tensor) and value.dtype == A.dtype and value.device == A.device)
 
 
 def _describe(shapes: dict[str, tuple[int, ...]]) -> str:
