@@ -1,4 +1,7 @@
-"""Moving weights and random orders against a naive loop over all states, in exact fractions."""
+"""Moving weights and random orders against a naive loop over all states, in exact fractions.
+
+"Unknown" is never wrong, so the tests also say where it is not enough.
+"""
 
 import functools
 import itertools
@@ -32,6 +35,9 @@ FACTORS = {
     "floor(t/3)": lambda t: t // 3,
     "(t - 3*floor(t/3))": lambda t: t % 3,
 }
+# With these, each field keeps one sign in the end at even times and one at odd times, and the bounds can show it.
+DECIDABLE = set(FACTORS) - {"t/(t + 2)", "floor(t/3)", "(t - 3*floor(t/3))"}
+POLYNOMIAL = {"1", "t", "t^2", "(t - 7)", "(t - 3)^2", "0.1*t"}
 
 
 def check_witness(network, witness, order):
@@ -52,13 +58,18 @@ def test_random_orders(network, seed):
         path = naive.path(lambda t: network, x, order, 0, run.steps)
         assert naive.rows(run.trajectory[:, member]) == path
         assert not run.converged[member] or naive.step(*network, path[-1], None) == path[-1]
-    if net.certify("serial", order="random"):
+    stuck = [naive.step(*network, x, None) == x for x in naive.rows(run.trajectory[max(run.steps - n, 0)])]
+    assert run.steps < n or run.converged[stuck].all()
+    W = np.array(network[0])
+    certificate = net.certify("serial", order="random")
+    assert certificate or any(2 * W.diagonal() < abs(W - W.T).sum(1))
+    if certificate:
         for fixed in itertools.islice(itertools.permutations(range(n)), 6):
             assert all(naive.fate(*network, x, fixed)[1] == 1 for x in naive.states(n))
 
 
-def check_moving(net, network, options, order, t0, horizon):
-    """Whatever is claimed about the future must be what a much longer naive run does."""
+def check_moving(net, network, options, order, t0, horizon, decidable):
+    """What is claimed about the future must be what a much longer naive run does. If `decidable`, all is claimed."""
     network, starts = functools.cache(network), naive.states(net.neurons)
     run = net.run(starts, t0=t0, **options, max_steps=60, trajectory=True)
     paths = [naive.path(network, x, order, t0, horizon) for x in starts]
@@ -72,7 +83,9 @@ def check_moving(net, network, options, order, t0, horizon):
         assert all(len(set(path[-30:])) == 1 for path in paths), certificate.reason
     elif certificate.verdict == "refuted":
         check_witness(network, certificate.witness, order)
-    return certificate
+    if decidable:
+        assert certificate.verdict != "unknown", certificate.reason
+        assert net.run(starts, t0=t0, **options).period.all()
 
 
 @settings(max_examples=25)
@@ -96,7 +109,9 @@ def test_formulas(n, factors, t0, data):
         return total[:, :n].tolist(), total[:, n].tolist()
 
     net = tz.DiscreteHopfield([row[:n] for row in texts], [row[n] for row in texts])
-    check_moving(net, network, *data.draw(naive.updates(n)), t0, 400)
+    check_moving(
+        net, network, *data.draw(naive.updates(n)), t0, 400, set(factors) <= POLYNOMIAL | {"(-1)^t", "t*cos(pi*t)"}
+    )
 
 
 @settings(max_examples=25)
@@ -110,7 +125,7 @@ def test_increments_are_always_decided(start, every, t0, form, data):
     def network(t):
         return np.sum([W, *changes[: t // every]], 0).tolist(), theta
 
-    assert check_moving(net, network, *data.draw(naive.updates(n)), t0, 200).verdict != "unknown"
+    check_moving(net, network, *data.draw(naive.updates(n)), t0, 200, True)
 
 
 @settings(max_examples=20)
@@ -123,7 +138,7 @@ def test_scaled_matrices(start, factor, thresholds, form, data):
     def network(t):
         return [[FACTORS[factor](t) * w for w in row] for row in W], theta
 
-    check_moving(net, network, *data.draw(naive.updates(len(W))), 0, 300)
+    check_moving(net, network, *data.draw(naive.updates(len(W))), 0, 300, factor in DECIDABLE)
 
 
 @settings(max_examples=25)
@@ -160,3 +175,8 @@ def test_definitions(n, factors, data):
         increasing = always and all(holds(b - a) for a, b in itertools.pairwise(W))
         for key, truth in ((f"2.{number} {name}", always), (f"2.{number + 1} {name}, increasing", increasing)):
             assert report[key].verdict in ("certified" if truth else "refuted", "unknown"), key
+            # The classes are cones, so one matrix times a polynomial is in one at all times or leaves it early.
+            if len(factors) == 1 and factors[0] in POLYNOMIAL:
+                assert report[key].verdict != "unknown", key
+        if not all(map(holds, W[:16])):
+            assert report[f"2.{number} {name}"].verdict == "refuted"

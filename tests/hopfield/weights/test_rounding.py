@@ -22,6 +22,19 @@ def test_the_zeros_of_a_wave_are_ties():
     assert net.run([1], steps=40, trajectory=True).trajectory[1:, 0].tolist() == [1, -1, 1, 1] * 10
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_tiny_threshold_breaks_a_tie_and_a_weights_residue_does_not(dtype):
+    W = torch.tensor([[0, 3, -3], [0, 1, 0], [0, 0, 1]], dtype=dtype)
+    assert tz.DiscreteHopfield(W, torch.tensor(1e-30, dtype=dtype))(0, [1, 1, 1]).tolist() == [-1, 1, 1]
+    W[0, 0] = -torch.finfo(dtype).eps
+    assert tz.DiscreteHopfield(W)(0, [1, 1, 1]).tolist() == [1, 1, 1]
+
+
+def test_a_tie_with_a_threshold_where_the_largest_weight_has_lost_digits():
+    net = tz.DiscreteHopfield([["14 - 2.2*t", "0.1*t"], [0, 0]], ["-0.1*t", 0])
+    assert net(7, [1, 1]).tolist() == [1, 1]
+
+
 def test_floor_sees_whole_numbers():
     net = tz.DiscreteHopfield([[0]], "t - floor(10*(0.1*t + 0.7)*(t + 1)/(t + 1)) + 7")
     assert all(net(t, [-1]).item() == 1 for t in range(100))

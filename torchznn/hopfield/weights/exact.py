@@ -177,6 +177,10 @@ class ExactWeights:
         fits_float32 = magnitudes.max() <= MAX_FLOAT32_ENTRY and self._field_limit.max() < MAX_FLOAT32_SUM
         self.whole = whole.float() if fits_float32 else whole
         self._unit_eps = 0.0 if unit == 1 else weights.eps
+        if unit not in (None, 1) and magnitudes.any():
+            # The unit is a fraction of the largest entry, and shares what that has lost by cancellation.
+            largest = magnitudes.argmax()
+            self._unit_eps *= float(weights.size.flatten()[largest] / weights.value.flatten()[largest].abs())
 
     def matrix(self) -> Tensor:
         """The square matrix, up to a positive factor, that conditions are checked on."""
