@@ -177,6 +177,7 @@ def _frame(text: _Text, rows: Sequence[int], width: int) -> "pd.DataFrame":
     if any(mark + "\n" in body for mark in ending):
         body = "\n".join([line.rstrip(ending) for line in lines]) + "\n"
     if '""\n' in body:
+        # The same for empty cells in quotes, which must be told from a doubled quote at the end of a cell.
         ends = re.escape(ending)
         body = re.sub(rf'(?<=[^{ends}"])("?)(?:[{ends}]++"")++[{ends}]*+$', r"\1", body, flags=re.M)
     # Before 3.1, pandas changes the last digits of long numbers unless it is told not to.

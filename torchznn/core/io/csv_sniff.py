@@ -3,7 +3,8 @@
 import dataclasses
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torchznn.core.io.csv_cells import (
     NUMBER,
@@ -75,6 +76,7 @@ def _separator(lines: Sequence[str], decimal: str | None) -> str | None:
         ]
         if 2 * sum(any(map(is_value, row)) for row in parted) >= len(rows):
             texts = [cell for row in rows for cell in row if is_text(cell)]
+            # Text without a letter, but for the e of an exponent, is most likely several numbers.
             garbled[separator] = sum(";" in cell or not re.search(r"[^\W\deE]", cell) for cell in texts)
     return min(garbled, key=garbled.__getitem__, default=None)
 
@@ -93,57 +95,91 @@ def _locate(sample: Sequence[str], typical: Sequence[str], separator: str, diale
 
 
 def _decimal_mark(rows: Sequence[Sequence[str]], separator: str) -> str:
+    """A comma, if one cannot be grouping thousands, or if cells are parted by semicolons and none has a point."""
     cells = [cell for row in rows for cell in row if NUMBER.fullmatch(cell)]
     commas = [cell for cell in cells if "," in cell]
     continental = separator == ";" and not any("." in cell for cell in cells)
     return "," if any(continental or not re.fullmatch(THOUSANDS, cell) for cell in commas) else "."
 
 
+class _Shares(NamedTuple):
+    """What a row holds in the columns where the data have numbers, as shares of those columns."""
+
+    values: float
+    texts: float
+    errors: float
+
+    @staticmethod
+    def of(row: Sequence[str], numeric: Sequence[int]) -> "_Shares":
+        cells = [row[i] for i in numeric if i < len(row)]
+        return _Shares(*(sum(map(test, cells)) / len(numeric) for test in (is_value, is_text, is_error)))
+
+
 def _headers(
     sample: Sequence[str], layout: Layout, numeric: Sequence[int], first_is_header: bool
 ) -> tuple[dict[int, list[str]], int]:
-    """The rows of names and units by their line, and the first line of data. `numeric` are the columns of numbers."""
-    separator, width = layout.separator, layout.width
+    """The rows of names and units by their line, and the first line of data. `numeric` are the columns of numbers.
 
-    def share(row: list[str], test: Callable[[str], bool]) -> float:
-        return sum(test(row[i]) for i in numeric if i < len(row)) / len(numeric)
-
-    def is_remark(line: str) -> bool:
-        # Above the data, a lone ##### is a rule.
-        return is_comment(line) and not has_lost_cell(cells_of(line, separator), max(width, 2))
-
+    The rows are read from the top until one is data. A row of text is the header so far. If it comes straight after a
+    full row of names, it adds units or other names; otherwise what came before it was a title.
+    """
+    remarks = [_is_remark(line, layout) for line in sample]
     # NumPy and MATLAB write the header as a comment.
-    uncommented = [line.lstrip("#%/ ") if is_remark(line) else line for line in sample]
+    uncommented = [line.lstrip("#%/ ") if remark else line for line, remark in zip(sample, remarks, strict=True)]
     headers: dict[int, list[str]] = {}
     start = end = 0
-    for following, row in split(uncommented, separator).items():
+    for following, row in split(uncommented, layout.separator).items():
         line, end = end, following
-        values, texts = share(row, is_value), share(row, is_text)
-        comment = is_remark(sample[line])
-        named = bool(headers) and (first_is_header or len(headers[min(headers)]) >= width)
-        full = len(row) >= width and not comment
-        # pandas numbers unnamed columns, beside its row labels.
-        numbered = len(row) > 2 and row == ["", *map(str, range(len(row) - 1))]
-        if line == 0 and (first_is_header or numbered):
+        if line == 0 and (first_is_header or _is_pandas_header(row)):
             headers, start = {line: row}, end
             continue
-        # A row with a word in place of a reading is data too, or it would be lost without a word.
-        damaged = full and (share(row, is_error) > 0 or (named and is_value(row[numeric[0]])))
-        if damaged or (values > 0.5 and not texts and not comment):
+        has_names = bool(headers) and (first_is_header or len(headers[min(headers)]) >= layout.width)
+        if remarks[line]:
+            if not _could_name(uncommented[line], row, layout):
+                continue
+        elif _is_data(row, numeric, layout.width, has_names):
             break
-        # Names may be numbers, as in "time,1,2", and a title may hold one, as in "Ts,0.1".
-        worded = not named and numeric[0] == 0 and bool(row) and is_text(row[0]) and re.fullmatch(r"[^\d#]+", row[0])
-        if comment and not _could_name(uncommented[line], row, layout):
+        below_names = has_names and start == line
+        if not _is_heading(row, numeric, has_names, below_names):
             continue
-        # A row of dashes below the names says that no column has a unit.
-        dashes = named and start == line and set(row) == {"-"}
-        if texts > values or worded or dashes:
-            # Rows of text that follow a full one give units or other names; what came before that is a title.
-            follows = named and start == line
-            if first_is_header and not follows:
-                break
-            headers, start = {**headers, line: row} if follows else {line: row}, end
+        if below_names:
+            headers[line] = row
+        elif first_is_header:
+            break
+        else:
+            headers = {line: row}
+        start = end
     return headers, start
+
+
+def _is_remark(line: str, layout: Layout) -> bool:
+    """Above the data, a lone ##### is a rule, even where the table has one column."""
+    return is_comment(line) and not has_lost_cell(cells_of(line, layout.separator), max(layout.width, 2))
+
+
+def _is_pandas_header(row: Sequence[str]) -> bool:
+    """pandas numbers unnamed columns, beside the empty name of its row labels."""
+    return len(row) > 2 and list(row) == ["", *map(str, range(len(row) - 1))]
+
+
+def _is_data(row: Sequence[str], numeric: Sequence[int], width: int, has_names: bool) -> bool:
+    shares = _Shares.of(row, numeric)
+    if shares.values > 0.5 and not shares.texts:
+        return True
+    # A full row with a word in place of a reading is data too. Taken for a header, it would be lost in silence.
+    return len(row) >= width and (shares.errors > 0 or (has_names and is_value(row[numeric[0]])))
+
+
+def _is_heading(row: Sequence[str], numeric: Sequence[int], has_names: bool, below_names: bool) -> bool:
+    """Whether a row that is not data holds names, units or a title."""
+    shares = _Shares.of(row, numeric)
+    if shares.texts > shares.values:
+        return True
+    if has_names:
+        # A row of dashes says that no column has a unit.
+        return below_names and set(row) == {"-"}
+    # Names may be numbers, as in "time,1,2", and a title may hold one, as in "Ts,0.1". Both start with a word.
+    return numeric[0] == 0 and bool(row) and is_text(row[0]) and bool(re.fullmatch(r"[^\d#]+", row[0]))
 
 
 def _could_name(line: str, cells: list[str], layout: Layout) -> bool:
