@@ -39,6 +39,8 @@ from .learning.models.plants import Plant as Plant
 from .loading import load as load
 from .zeroing import activations as activations
 from .zeroing import laws as laws
+from .zeroing.baselines import PDNN as PDNN
+from .zeroing.baselines import GetzMarsden as GetzMarsden
 from .zeroing.laws.law import Law as Law
 from .zeroing.laws.noise import RandomNoise as RandomNoise
 from .zeroing.networks import DZNN as DZNN
@@ -52,11 +54,14 @@ from .zeroing.networks import NZNNV3 as NZNNV3
 from .zeroing.networks import TZNN as TZNN
 from .zeroing.networks import ZNN as ZNN
 from .zeroing.problems.base import Problem as Problem
+from .zeroing.problems.eigen import Eigen as Eigen
 from .zeroing.problems.equation import Equation as Equation
+from .zeroing.problems.inequality import Inequality as Inequality
 from .zeroing.problems.matrix_equation import DampedLeastSquares as DampedLeastSquares
 from .zeroing.problems.matrix_equation import Inverse as Inverse
 from .zeroing.problems.matrix_equation import MatrixEquation as MatrixEquation
 from .zeroing.problems.matrix_equation import Pseudoinverse as Pseudoinverse
+from .zeroing.problems.minimize import Minimize as Minimize
 from .zeroing.problems.quadratic_program import QuadraticProgram as QuadraticProgram
 from .zeroing.problems.sylvester import Lyapunov as Lyapunov
 from .zeroing.problems.sylvester import Sylvester as Sylvester

@@ -67,6 +67,8 @@ class Network(System, ABC):
         self.assembly = Assembly(problem, error_functions, self.law)
         #: The shape of each state by name, the unknown first.
         self.shapes = self.assembly.shapes
+        if shared := set(problem.parts) & set(self.law.state_names):
+            raise InputError(f"{sorted(shared)} names both an unknown and a state of the law. Rename one of them.")
         self.batch_shape()
 
     @abstractmethod
@@ -120,7 +122,7 @@ class Network(System, ABC):
         `y0` is the unknown's start, a dict of starts by name ("Y", "X", "Z", "integral"), or None for the defaults.
         """
         self.law.check()
-        problem, given = self.problem, self._given(y0)
+        problem, given = self.problem, self._given(self.problem.gather(y0, t0))
         tensors = {name: as_tensor(value, "y0" if name == "Y" else name) for name, value in given.items()}
         dtype, device = problem.placement(*given.values())
         if any(x.is_complex() for x in tensors.values()) or (self.law.noise is not None and self.law.noise.is_complex):

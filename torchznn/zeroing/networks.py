@@ -15,7 +15,7 @@ from torchznn.zeroing.error_functions.coupled import Direct, Preconditioned
 from torchznn.zeroing.error_functions.pseudoinverse import ImprovedInverse, ZeroingInverse
 from torchznn.zeroing.error_functions.weighted import Newton, Plain, Weighted
 from torchznn.zeroing.problems.base import Problem
-from torchznn.zeroing.problems.descent import Descent
+from torchznn.zeroing.problems.descent import Descent, DescentInside
 from torchznn.zeroing.problems.matrix_equation import MatrixEquation, Pseudoinverse
 
 
@@ -40,17 +40,26 @@ class GNN(Network):
     It inverts nothing, and lags a moving solution by about 1/γ. It takes the arguments of `tz.Law`; `sol.y` is
     (T, *batch, *problem.shape).
 
+    With `inside` the law acts on the equations, as most papers write it: x' = −γAᵀF(Ax − b). Noise then has the
+    shape of b. Unless F is linear, that network misses the least-squares solution of inconsistent equations.
+
     >>> model = tz.GNN(tz.MatrixEquation([[1.0]], [["t"]]), gain=100.0)
     >>> round(tz.solve(model, None, [0.0, 1.0]).y[-1].item(), 6)
     0.99
     """
 
+    def __init__(self, problem: Problem, *arguments: Any, inside: bool = False, **law: Any) -> None:
+        self.inside = bool(inside)
+        super().__init__(problem, *arguments, **law)
+
     def design(self, problem: Problem) -> list[ErrorFunction]:
-        return [Descent(problem)]
+        return [DescentInside(problem) if self.inside else Descent(problem)]
 
 
 class TZNN(Network):
-    """E = A Y C − B, for square and invertible A and C. It takes the arguments of `tz.Law`; Y is (n, k).
+    """E = A Y C − B, for A of full row rank and C of full column rank. It takes the arguments of `tz.Law`.
+
+    Y is (n, k). For a wide A this is the usual x' = A†(−γF(Ax − b) − A'x + b'), and noise has the shape of b.
 
     >>> model = tz.TZNN(tz.MatrixEquation([["2 + sin(t)"]], [[2.0]]), gain=10.0)
     >>> round(tz.solve(model, None, [0.0, math.pi]).y[-1].item(), 9)
@@ -60,13 +69,13 @@ class TZNN(Network):
     accepts = MatrixEquation
 
     def design(self, problem: MatrixEquation) -> list[ErrorFunction]:
-        if not problem.square:
-            m, n, k, h = problem.sizes
+        m, n, k, h = problem.sizes
+        if m > n or h > k:
             raise InputError(
-                f"TZNN needs square A and C, but A is {m} x {n} and C is {k} x {h}. "
+                f"TZNN needs no more equations than unknowns, but A is {m} x {n} and C is {k} x {h}. "
                 "Use GZNN, or DZNN for the minimum-norm solution."
             )
-        return [Plain(problem.shape)]
+        return [Plain(problem.shape, problem.equation_shape)]
 
 
 class GZNN(Network):

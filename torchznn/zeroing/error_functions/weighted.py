@@ -234,10 +234,11 @@ class Normal(Weighted):
 
 
 class Plain(Weighted):
-    """E = A Y C − B, for square and invertible A and C."""
+    """E = A Y C − B, for A of full row rank and C of full column rank."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], error_shape: tuple[int, ...]) -> None:
         super().__init__(shape, Weighting())
+        self.error_shape = error_shape
 
     def check(self, c: Coefficients, states: States) -> None:
         for name in "AC":

@@ -81,6 +81,8 @@ class Problem(KeepsComplex, ABC):
     inverted: tuple[str, ...] = ()
     #: Whether the gradient is affine in the unknown, and `gradient_terms` is written.
     linear = False
+    #: The names of the unknown's parts, if it has several.
+    parts: tuple[str, ...] = ()
     #: Whether `modes` is written.
     has_modes = False
 
@@ -176,6 +178,19 @@ class Problem(KeepsComplex, ABC):
         """The gradient of half the squared error, which `tz.GNN` descends."""
         return self.mismatch(c, y)
 
+    @property
+    def equation_shape(self) -> tuple[int, ...] | None:
+        """The shape of `equations`; None if that and `pull_back` are not written."""
+        return None
+
+    def equations(self, c: Coefficients, y: Tensor) -> Tensor:
+        """The left sides of the problem's equations less their right sides, as they are written."""
+        raise NotImplementedError
+
+    def pull_back(self, c: Coefficients, y: Tensor, weights: Tensor) -> Tensor:
+        """The transposed Jacobian of `equations`, applied to `weights` of their shape."""
+        raise NotImplementedError
+
     def gradient_terms(self, c: Coefficients) -> list[Term]:
         """The gradient's linear part, as a sum of products on the left and on the right of the unknown."""
         raise NotImplementedError
@@ -201,6 +216,10 @@ class Problem(KeepsComplex, ABC):
     def scale(self, c: Coefficients) -> Tensor | None:
         """The size that the coefficients suggest for the unknown, (T, *batch)."""
         return None
+
+    def gather(self, y0: Any, t0: Any) -> Any:
+        """A user's start at the time `t0`, with the parts that it names joined into the state "Y"."""
+        return y0
 
     def complete(self, y: Tensor) -> Tensor:
         """The whole state for a value of the unknown."""

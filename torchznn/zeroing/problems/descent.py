@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius, irregular
 from torchznn.core.ode.collocation.affine import LinearMap, Term
 from torchznn.zeroing.error_functions.base import ErrorFunction, Gram, Modes, States
@@ -38,11 +39,11 @@ class Descent(ErrorFunction):
     def prepare(self, c: Coefficients) -> DescentFrame:
         return DescentFrame(c.t, tuple(c.values.values()))
 
-    def _coefficients(self, frame: Any) -> Coefficients:
+    def coefficients(self, frame: Any) -> Coefficients:
         return Coefficients(frame.t, dict(zip(self.problem.names, frame.matrices, strict=True)))
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
-        return drive(self.error(self._coefficients(frame), states))
+        return drive(self.error(self.coefficients(frame), states))
 
     def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
         terms = self.problem.gradient_terms(c)
@@ -60,4 +61,29 @@ class Descent(ErrorFunction):
         return float(frobenius(direction / length).nan_to_num(0, 0).max())
 
     def modes(self, frame: Any) -> Modes | Gram:
-        return self.problem.modes(self._coefficients(frame))
+        return self.problem.modes(self.coefficients(frame))
+
+
+class DescentInside(ErrorFunction):
+    """y' = Jᵀ·law(E), for the problem's equations E and their Jacobian J."""
+
+    zeroing = False
+
+    def __init__(self, problem: Problem) -> None:
+        if problem.equation_shape is None:
+            raise InputError(f"A {type(problem).__name__} has no GNN with the law inside. Leave inside out.")
+        super().__init__(problem.state_shape, problem.equation_shape)
+        self.problem, self._outside = problem, Descent(problem)
+
+    def error(self, c: Coefficients, states: States) -> Tensor:
+        return self.problem.equations(c, states["Y"])
+
+    def prepare(self, c: Coefficients) -> DescentFrame:
+        return self._outside.prepare(c)
+
+    def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
+        c = self._outside.coefficients(frame)
+        return self.problem.pull_back(c, states["Y"], drive(self.error(c, states)))
+
+    def stiffness(self, c: Coefficients, states: States) -> float:
+        return self._outside.stiffness(c, states)

@@ -1,7 +1,7 @@
 """Any problem, from its error function alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,12 @@ from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor, irregular
 from torchznn.core.signals.base import Constant, signals_called
-from torchznn.core.tensors import as_tensor, count
+from torchznn.core.tensors import as_tensor
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive
 from torchznn.zeroing.problems.base import Problem, matrix_shape
+from torchznn.zeroing.problems.unknowns import OfOneVector, Unknowns, checked_shape, plain_start
 from torchznn.zeroing.problems.user_function import UserFunction
 
 MAX_UNKNOWNS = 4096
@@ -41,10 +42,11 @@ class _Frame(NamedTuple):
 class _Implicit(ErrorFunction):
     """y' = J†(law − ∂E/∂t), with J = ∂E/∂y over real and imaginary parts."""
 
-    is_residual = branches = has_jacobian = True
+    branches = has_jacobian = True
 
     def __init__(self, problem: "Equation") -> None:
-        super().__init__(problem.shape, problem.error_shape)
+        super().__init__(problem.state_shape, problem.error_shape)
+        self.is_residual = type(problem).mismatch is Equation.mismatch
         self.problem = problem
         self.rank: Tensor | None = None
         self.regular = False
@@ -69,7 +71,7 @@ class _Implicit(ErrorFunction):
         self.regular = factor.full and jacobian.shape[-2] <= jacobian.shape[-1]
 
     def error(self, c: Coefficients, states: States) -> Tensor:
-        return self.problem.mismatch(c, states["Y"])
+        return self.problem.equations(c, states["Y"])
 
     def jacobian(self, c: Coefficients, y: Tensor) -> tuple[Tensor, Tensor]:
         if "t" in self.problem.error.visible:
@@ -104,41 +106,58 @@ class Equation(Problem):
 
     Args:
         function: E(t, y), for a 0-dim time and one unknown; batches of starts and gains are mapped over it.
-            E may have any shape. If it has more entries than y and no exact zero, ZNN lags the least-squares fit.
+            E may have any shape, or be a tuple of errors. If it has more entries than y and no exact zero, ZNN lags
+            the least-squares fit.
         shape: of y, with at most 4,096 entries.
         start: the default start; the identity for a square matrix, and ones otherwise.
         solution: a function of time that `solution` calls, if you know the answer.
+        unknowns: in place of `shape`, the shapes of several unknowns by name. The function gets them in that order.
+            Starts are then dicts, `sol.states` has each unknown, and `sol.y` is the vector of them all.
 
     >>> root = tz.Equation(lambda t, x: x**2 - (4 + t), shape=(1,))
     >>> round(tz.solve(tz.ZNN(root), None, [0.0, 5.0]).y[-1].item(), 6)
     3.0
+    >>> polar = tz.Equation(lambda t, r, a: (r * a.cos() - 1, r * a.sin() - t), unknowns={"r": (), "a": ()})
+    >>> round(tz.solve(tz.ZNN(polar), {"a": 0.1}, [0.0, 2.0]).states["r"][-1].item() ** 2, 6)
+    5.0
     """
 
     def __init__(
         self,
-        function: Callable[[Any, Any], Any],
-        shape: Sequence[int] | int,
+        function: Callable[..., Any],
+        shape: Sequence[int] | int | None = None,
         start: Any = None,
         solution: Callable[[Tensor], Any] | None = None,
+        unknowns: Mapping[str, Sequence[int] | int] | None = None,
     ) -> None:
         super().__init__()
         if not callable(function):
             raise InputError(f"Equation takes a function E(t, y); got {function!r:.80}.")
         # As an attribute, a function that is a module moves with the problem.
         self.function, self._solution = function, solution
-        self.shape = tuple(count(size, "Each size in shape") for size in ([shape] if isinstance(shape, int) else shape))
+        if (shape is None) == (unknowns is None):
+            raise InputError("Give Equation either the shape of its unknown, or unknowns={name: shape, ...}.")
+        self.unknowns = None if unknowns is None else Unknowns(unknowns)
+        self.shape = checked_shape(self.unknowns.size if self.unknowns else shape)
         if math.prod(self.shape) > MAX_UNKNOWNS:
             raise InputError(
                 f"Equation forms a dense Jacobian and takes at most {MAX_UNKNOWNS:,} unknowns; shape {self.shape} has "
                 f"{math.prod(self.shape):,}. MatrixEquation, Sylvester and the other ready-made problems have no limit."
             )
-        if start is None:
-            square = len(self.shape) == 2 and self.shape[0] == self.shape[1]
-            start = (torch.eye(self.shape[0], device="cpu") if square else torch.ones(self.shape, device="cpu")).long()
+        if self.unknowns:
+            self.parts, start = (
+                tuple(self.unknowns.shapes),
+                self.unknowns.vector({} if start is None else start, "start"),
+            )
+        elif start is None:
+            start = plain_start(self.shape)
         with signals_called() as self.inner:
             value = as_tensor(start, "start")
             self.error = UserFunction(
-                function, self.shape, self.as_state(value, "start").reshape(-1, *self.shape)[0], start
+                OfOneVector(function, self.unknowns),
+                self.shape,
+                self.as_state(value, "start").reshape(-1, *self.shape)[0],
+                start,
             )
         self.error_shape = self.error.error_shape
         self.default_start = Constant(value.to(self.error.device, self.error.dtype), "start")
@@ -158,7 +177,32 @@ class Equation(Problem):
             dtype = torch.complex64 if dtype.is_complex else torch.float32
         return dtype, device
 
+    def gather(self, y0: Any, t0: Any) -> Any:
+        if self.unknowns and isinstance(y0, tuple) and len(y0) == len(self.parts) and not self._is_whole_state(y0):
+            y0 = dict(zip(self.parts, y0, strict=True))
+        if not self.unknowns or not isinstance(y0, Mapping) or not set(self.parts) & set(y0):
+            return y0
+        given = {name: value for name, value in y0.items() if name in self.parts}
+        rest = {name: value for name, value in y0.items() if name not in self.parts}
+        return {"Y": self.unknowns.vector(given, "y0", self.default_start), **rest}
+
+    def _is_whole_state(self, y0: tuple) -> bool:
+        return len(y0) > 1 and isinstance(y0[0], Tensor) and y0[0].shape[-1:] == self.shape
+
+    def split(self, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        return state, self.unknowns.parts(state) if self.unknowns else {}
+
+    def residual(self, t: Any, y: Any) -> Tensor:
+        return super().residual(t, self.unknowns.vector(y, "y", self.default_start) if self.unknowns else y)
+
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
+        return self.equations(c, y)
+
+    @property
+    def equation_shape(self) -> tuple[int, ...]:
+        return self.error_shape
+
+    def equations(self, c: Coefficients, y: Tensor) -> Tensor:
         t = _each_member(c.t, y)
         return self.error.many(t, y.reshape(len(t), -1)).view(*y.shape[:-2], *matrix_shape(self.error_shape))
 
@@ -166,17 +210,22 @@ class Equation(Problem):
         return _Implicit(self)
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
+        return self.pull_back(c, y, None)
+
+    def pull_back(self, c: Coefficients, y: Tensor, weights: Tensor | None) -> Tensor:
         if c.t.ndim:
             error, jacobian = self.error_function().jacobian(c, y)
         else:
             error, jacobian, _ = self.error.linearize(c.t, y, drifting=False)
-        pulled = as_real(error).reshape(*jacobian.shape[:-2], 1, -1) @ jacobian
+        pulled = as_real(error if weights is None else weights).reshape(*jacobian.shape[:-2], 1, -1) @ jacobian
         return from_real(pulled.reshape(as_real(y).shape), y)
 
     def direct(self, c: Coefficients) -> Tensor:
         if self._solution is None:
             raise InputError("An Equation has no direct solution of its own; give it one with solution=lambda t: ...")
-        return torch.stack([self.as_state(as_tensor(self._solution(t), "solution"), "solution") for t in c.t])
+        found = (self._solution(t) for t in c.t)
+        vectors = (self.unknowns.vector(value, "solution") for value in found) if self.unknowns else found
+        return torch.stack([self.as_state(as_tensor(value, "solution"), "solution") for value in vectors])
 
     def start(self, c: Coefficients, like: Tensor) -> Tensor:
         return self.as_state(self.default_start.value.to(like), "start")

@@ -76,7 +76,18 @@ class MatrixEquation(Problem):
         return Normal(self.shape, is_residual=type(self).mismatch is MatrixEquation.mismatch)
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
-        return sandwich(c["A"].mH, mismatch(c["A"], y, c["C"], c["B"]), adjoint(c["C"]))
+        return self.pull_back(c, y, self.equations(c, y))
+
+    @property
+    def equation_shape(self) -> tuple[int, ...]:
+        rows, _, _, columns = self.sizes
+        return (rows, columns)[: len(self.shape)]
+
+    def equations(self, c: Coefficients, y: Tensor) -> Tensor:
+        return mismatch(c["A"], y, c["C"], c["B"])
+
+    def pull_back(self, c: Coefficients, y: Tensor, weights: Tensor) -> Tensor:
+        return sandwich(c["A"].mH, weights, adjoint(c["C"]))
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
         return self.gradient(c, y)
@@ -184,6 +195,17 @@ class Pseudoinverse(Problem):
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         return inverse_error(c["A"], y, self.right)
+
+    @property
+    def equation_shape(self) -> tuple[int, ...]:
+        return (self.shape[0 if self.right else 1],) * 2
+
+    def equations(self, c: Coefficients, y: Tensor) -> Tensor:
+        product = y @ c["A"] if self.right else c["A"] @ y
+        return product - identity(product.shape[-1], product)
+
+    def pull_back(self, c: Coefficients, y: Tensor, weights: Tensor) -> Tensor:
+        return weights @ c["A"].mH if self.right else c["A"].mH @ weights
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
         error, factor = self.gradient(c, y), c.factor("A")

@@ -179,8 +179,17 @@ class Sylvester(Problem):
         return self.error_function().error(c, {"Y": y})
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
-        error = self.mismatch(c, y)
-        return c["A"].mH @ error + error @ c["B"].mH
+        return self.pull_back(c, y, self.mismatch(c, y))
+
+    @property
+    def equation_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    def equations(self, c: Coefficients, y: Tensor) -> Tensor:
+        return self.mismatch(c, y)
+
+    def pull_back(self, c: Coefficients, y: Tensor, weights: Tensor) -> Tensor:
+        return c["A"].mH @ weights + weights @ c["B"].mH
 
     def gradient_terms(self, c: Coefficients) -> list[Term]:
         A, B = c["A"], c["B"]
