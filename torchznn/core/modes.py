@@ -1,12 +1,18 @@
 """Working under torch's ambient modes: the transforms of `torch.func`, forward mode and inference mode."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
+
+_Arguments = ParamSpec("_Arguments")
+_Value = TypeVar("_Value")
 
 
 def transforming() -> bool:
@@ -23,6 +29,19 @@ def forward_depth() -> int:
     """How many calls of `torch.func.jvp` or `jacfwd` are nested around the caller."""
     levels = torch._C._functorch.get_interpreter_stack() or ()
     return sum(level.key() == torch._C._functorch.TransformType.Jvp for level in levels)
+
+
+def no_autocast(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Value]:
+    """A decorator under which autocast is off, since half precision would spoil every tolerance."""
+
+    @functools.wraps(function)
+    def exact(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
+        if not torch._C._is_any_autocast_enabled():
+            return function(*args, **kwargs)
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return exact
 
 
 def to_numpy(value: Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ from torchznn.core.errors import InputError
 from torchznn.core.ode.solve import System
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Constant, Signal
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, broadcast_batches, keep, placement
 from torchznn.hopfield.discrete import square_signal, vector_signal
 
@@ -59,6 +60,9 @@ class ContinuousHopfield(System):
             raise InputError(f"y0 must have shape (..., {self.neurons}); got {tuple(state.shape)}.")
         shapes = {"y0": state.shape[:-1], "gain": self.gain.shape[:-1], "time_constant": self.time_constant.shape[:-1]}
         return state.expand(*broadcast_batches(**shapes), self.neurons)
+
+    def time_dependence(self, state: Tensor, t0: float) -> list[Trace]:
+        return []
 
     def output(self, u: Tensor) -> Tensor:
         """v = tanh(gain·u)."""

@@ -46,10 +46,11 @@ def test_outputs_between_steps_are_as_accurate_as_the_steps(method):
 
 def test_our_dopri5_takes_torchdiffeqs_steps():
     ours, theirs = Tracking(30.0), Tracking(30.0)
-    y = tz.solve(ours, [1.0], T, method="dopri5", rtol=1e-9, atol=1e-11).y
+    sol = tz.solve(ours, [1.0], T, method="dopri5", rtol=1e-9, atol=1e-11)
     expected = torchdiffeq.odeint(theirs, torch.ones(1).double(), T, rtol=1e-9, atol=1e-11)
-    assert ours.times[1:300] == pytest.approx(theirs.times[:299], rel=1e-5)
-    assert (y - expected).abs().max() < 1e-10
+    first = len(ours.times) - sol.stats["evaluations"]
+    assert ours.times[first : first + 300] == pytest.approx(theirs.times[:300], rel=1e-5)
+    assert (sol.y - expected).abs().max() < 1e-10
 
 
 def test_a_fixed_step_method_does_not_step_on_the_outputs():

@@ -39,6 +39,8 @@ class Circle(Signal):
     start: Tensor
     directions: Tensor
 
+    smooth = True
+
     def __init__(self, start: Any, radius: float, period: float, plane: str = "xy") -> None:
         origin = as_tensor(start, "start", real=True)
         super().__init__(origin.shape, own_dtype(start), origin.device, name="The path")
@@ -83,6 +85,8 @@ class Waypoints(Signal):
     traceable = False
     points: Tensor
     slopes: Tensor
+
+    smooth = True
 
     def __init__(self, times: Any, points: Any) -> None:
         values = as_tensor(points, "points", real=True)

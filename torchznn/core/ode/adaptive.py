@@ -192,7 +192,7 @@ class _Run:
             if lands
             else min(segment.start + (self.clock + (self.carry + dt)), math.nextafter(target, -math.inf))
         )
-        step = Step(self.now, end, trial.y, trial.coefficients)
+        step = Step(self.now, end, trial.y, trial.coefficients, trial.error)
         passed = trial.passed and self.flow.approve(step) and self._accept(step, trial, dt)
         if passed:
             # A step that was cut short says nothing against the one that was proposed.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.jacobians import as_real, dense_jacobian
+from torchznn.core.signals.scan import cut
 
 #: σ ↦ (b ↦ x) with (σI − J) x = b, in two stages so that one factorisation serves many b.
 ShiftedSolver = Callable[[float], Callable[[Tensor], Tensor]]
@@ -54,6 +55,8 @@ class Step:
     end: float
     y: Tensor
     coefficients: Sequence[Tensor]
+    #: Each entry's estimated error as a share of its tolerance.
+    error: Tensor | None = None
 
 
 def by_time(frame: Any, count: int) -> list[Any]:
@@ -154,16 +157,4 @@ class Segment:
 
 def segments(start: float, stop: float, breakpoints: Iterable[float]) -> list[Segment]:
     """Cut [start, stop] at the breakpoints. Those within rounding error of each other count as one."""
-    margin = 1e-14 * max(abs(start), abs(stop), stop - start)
-    edges, jumps = [start], set()
-    for time in sorted(breakpoints):
-        if abs(time - stop) <= 4 * margin:
-            jumps.add(stop)
-        elif start - 4 * margin <= time < stop:
-            if time > edges[-1] + 4 * margin:
-                edges.append(time)
-            jumps.add(edges[-1])
-    return [
-        Segment(a, b, a + margin * (a in jumps), b - margin * (b in jumps))
-        for a, b in zip(edges, [*edges[1:], stop], strict=True)
-    ]
+    return [Segment(*ends) for ends in np.stack(cut(start, stop, breakpoints), 1).tolist()]

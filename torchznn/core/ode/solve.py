@@ -1,4 +1,4 @@
-"""`solve`, and the interface through which a system tells it what it can do."""
+"""`solve`: checking its arguments, surveying time, and handing back what the system made of them."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -9,82 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from torchznn.core.errors import InputError, SolverError
+from torchznn.core.modes import no_autocast, to_numpy
 from torchznn.core.ode.adapter import method_names
-from torchznn.core.ode.adaptive import integrate
 from torchznn.core.ode.failures import Failures, indices, members_error, padded
-from torchznn.core.ode.flow import Flow, Settings
+from torchznn.core.ode.flow import Settings
+from torchznn.core.ode.system import PlainField, System
 from torchznn.core.results.solution import Solution
-from torchznn.core.signals.base import signals_of
-from torchznn.core.tensors import KeepsComplex, as_tensor, as_times, choice, count, own_dtype, positive, time_list
+from torchznn.core.signals.base import signals_called, signals_of
+from torchznn.core.signals.survey import survey
+from torchznn.core.tensors import as_times, choice, count, own_dtype, positive, time_list
 
 TOLERANCES = {torch.float64: (1e-8, 1e-10), torch.float32: (1e-5, 1e-6)}
 
 
-class System(KeepsComplex):
-    """A dynamical system y' = forward(t, y) that `solve` can run.
-
-    Write `forward`. Override the other methods to check a start, to report errors, or to take a better route.
-
-    >>> class Decay(tz.System):
-    ...     def forward(self, t, y):
-    ...         return -y
-    >>> round(tz.solve(Decay(), [1.0], [0.0, 1.0]).y[-1].item(), 6)
-    0.367879
-    """
-
-    #: How many trailing dimensions of the state belong to one member of a batch.
-    state_dims = 1
-
-    def initial_state(self, y0: Any, t0: Any) -> Any:
-        """The checked state at `t0`: a tensor, or a tuple that begins with one."""
-        return as_tensor(y0, "y0")
-
-    def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
-        """Run from `initial_state` through the float64 times `t`.
-
-        If only some members of a batch fail, return the solution as `Failures.mark` gives it.
-        """
-
-        def rate(time: Tensor, y: Tensor) -> Tensor:
-            return self(time.to(y.real.dtype), y)
-
-        # A real start would drop the imaginary part of a complex field.
-        first = rate(t[0], state)
-        state = state.to(torch.promote_types(state.dtype, first.dtype))
-        state = torch.broadcast_tensors(state, first)[0]
-        flow = Flow(rate, max(state.ndim - self.state_dims, 0))
-        failures = Failures(state.shape[: flow.batch_dims])
-        try:
-            states, stats = integrate(flow, state, t, settings, failures)
-        except SolverError as error:
-            partial = self.report(t[: len(error.partial)], error.partial, {"method": settings.method})
-            error.partial = failures.mark(partial)
-            raise
-        return failures.mark(self.report(t, states, stats))
-
-    def report(self, t: Tensor, states: Tensor, stats: dict[str, Any]) -> Solution:
-        """The solution for states (T, ...), with whatever errors the system measures."""
-        return Solution(t, states, stats=stats)
-
-
-class _Field(System):
-    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def initial_state(self, y0: Any, t0: Any) -> Tensor:
-        state = super().initial_state(y0, t0)
-        # Nothing says that the members of a plain function's batch are independent.
-        self.state_dims = state.ndim
-        return state
-
-    def forward(self, t: Tensor, y: Tensor) -> Tensor:
-        rate = as_tensor(self.function(t, y), "The value of f(t, y)", y.real.dtype, finite=False)
-        if rate.shape != y.shape and rate.numel() != 1:
-            raise InputError(f"f(t, y) must have the shape of y, {tuple(y.shape)}; it has {tuple(rate.shape)}.")
-        return rate.reshape(()).expand(y.shape) if rate.shape != y.shape else rate
-
-
+@no_autocast
 def solve(
     system: System | Callable[[Tensor, Tensor], Tensor],
     y0: Any,
@@ -109,8 +47,8 @@ def solve(
         method: "auto" takes the fastest route that gives the system's trajectory. The name of a torchdiffeq
             method, or "radau" for stiff systems, integrates the system's own field with that method.
         rtol: relative tolerance; 1e-8 in float64 and 1e-5 in float32 by default.
-        atol: absolute tolerance; 1e-10 in float64 and 1e-6 in float32 by default, and less for a zeroing
-            network whose coefficients make its unknown small.
+        atol: absolute tolerance; 1e-10 in float64 and 1e-6 in float32 by default, and less for a state
+            that is far smaller than 1.
         step_size: for a fixed-step method. Without it the step is halved until the tolerances hold.
         max_step: the longest step of an adaptive method.
         max_steps: the budget of steps for the whole run.
@@ -134,7 +72,7 @@ def solve(
             f"solve takes a network, such as tz.ZNN(problem), or a function f(t, y); got {type(system).__name__}."
         )
     if not isinstance(system, System):
-        system = _Field(system)
+        system = PlainField(system)
     masks = choice(on_failure, "on_failure", ("raise", "mask")) == "mask"
     times = as_times(t)
     start, stop = float(times[0]), float(times[-1])
@@ -145,6 +83,11 @@ def solve(
     state = system.initial_state(y0, times[0])
     lead = state if isinstance(state, Tensor) else state[0]
     default_rtol, default_atol = TOLERANCES[lead.real.dtype]
+    with signals_called() as called:
+        traces = system.time_dependence(state, start)
+    signals += [signal for child in called for signal in signals_of(child, inner=True)]
+    traces += [trace for signal in signals_of(system) if system.continuous and (trace := signal.trace())]
+    found = survey(signals, traces, to_numpy(times), time_list(breakpoints))
     longest = math.inf if max_step is None else positive(max_step, "max_step")
     settings = Settings(
         method=choice(method, "method", ["auto", *method_names()]),
@@ -153,12 +96,9 @@ def solve(
         step_size=None if step_size is None else positive(step_size, "step_size"),
         max_steps=count(max_steps, "max_steps"),
         max_step=min([longest, *(signal.max_step for signal in signals)]),
-        breakpoints=(
-            *time_list(breakpoints),
-            *(time for signal in signals for time in signal.breakpoints(start, stop)),
-        ),
         progress=progress,
         atol_given=atol is not None,
+        **vars(found),
     )
     times = times.to(lead.device)
     try:

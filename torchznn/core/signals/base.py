@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from torchznn.core.derivatives import exact_jets
 from torchznn.core.errors import InputError, OutsideSamples
+from torchznn.core.modes import no_autocast
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import KeepsComplex, as_tensor, cast, keep, own_dtype, time_list
 
 _CALLED: contextvars.ContextVar[list["Signal"] | None] = contextvars.ContextVar("called", default=None)
@@ -50,10 +52,14 @@ class Signal(KeepsComplex):
     constant = False
     #: Whether autograd gives the derivative of `values`. If not, the subclass writes `jet`.
     traceable = True
+    #: Whether `values` takes many times at little more cost than one.
+    vectorised = True
     #: The times at which the signal is defined.
     span = (-math.inf, math.inf)
     #: The longest step that a solver can take without stepping over a feature.
     max_step = math.inf
+    #: Whether it has no jump but those it declares, and no pulse, so that `solve` need not search it.
+    smooth = False
     #: The relative rounding error of the values.
     eps = 2.3e-16
     _like: Tensor
@@ -105,6 +111,20 @@ class Signal(KeepsComplex):
         """The times from `start` to `stop` at which the signal jumps."""
         return [time for time in self.declared if start <= time <= stop]
 
+    def knots(self, start: float, stop: float) -> list[float]:
+        """The times from `start` to `stop` at which only a derivative jumps, by enough to matter."""
+        return []
+
+    def narrow(self, start: float, stop: float) -> list[float]:
+        """Times from `start` to `stop` inside the pulses that the signal knows of."""
+        return []
+
+    def trace(self) -> Trace | None:
+        """What `solve` must search for jumps and pulses, if anything."""
+        if self.constant or self.smooth:
+            return None
+        return Trace(self.values, self.eps, max(math.prod(self.shape), 1), self.vectorised, self.device)
+
     def require_span(self, start: float, stop: float, slack: float = 1e-7) -> None:
         """Refuse times outside the signal's span, give or take a share `slack` of its length."""
         first, last = self.span
@@ -129,10 +149,12 @@ class Signal(KeepsComplex):
                 "It must be finite at every time that is asked for."
             )
 
+    @no_autocast
     def forward(self, t: Any) -> Tensor:
         times = self._times(t)
         return self._shaped(self.values(times.reshape(-1)), times)
 
+    @no_autocast
     def derivative(self, t: Any) -> Tensor:
         """ds/dt, shaped like the values."""
         times = self._times(t)

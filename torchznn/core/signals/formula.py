@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
-from torchznn.core.signals.jumps import locate_jumps
 from torchznn.core.signals.program import Program, Terms
+from torchznn.core.signals.switches import Switches, is_plain
+from torchznn.core.signals.trace import Trace
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
@@ -39,7 +41,6 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "atan2": torch.atan2,
 }
 _BINARY = ("min", "max", "atan2")
-_SWITCHES = ("sign", "floor", "ceil", "step")
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **FUNCTIONS,
     "*": operator.mul,
@@ -143,7 +144,7 @@ def _evaluate(formula: Sum, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
     offset: complex = 0.0
     for term, weight in formula:
         if term == ONE:
-            offset = weight
+            offset += weight
             continue
         value = evaluate_term(term, t, known)
         value = value if weight == 1 else value * weight
@@ -159,6 +160,10 @@ def evaluate_term(term: tuple, t: Tensor, known: dict[tuple, Tensor]) -> Tensor:
     if term not in known:
         known[term] = _OPERATIONS[term[0]](*(_evaluate(argument, t, known) for argument in term[1:]))
     return known[term]
+
+
+def _evaluate_on_host(formula: Sum, t: np.ndarray) -> np.ndarray:
+    return to_numpy(_evaluate(formula, torch.from_numpy(t), {}).expand(len(t)))
 
 
 class Formula(Signal):
@@ -179,6 +184,7 @@ class Formula(Signal):
         self.constant = not self.terms
         # Not buffers: they restate the text, and must keep their precision under `.to()`.
         self._programs: dict[tuple, Program] = {}
+        self._last_switches: tuple[tuple, list[float], list[float]] = (), [], []
         try:
             self.is_complex = self.values(torch.ones(1, dtype=torch.float64, device="cpu")).is_complex()
         except (RuntimeError, TypeError) as error:
@@ -222,22 +228,30 @@ class Formula(Signal):
         return {**self.__dict__, "_programs": {}}
 
     def breakpoints(self, start: float, stop: float) -> list[float]:
-        found = super().breakpoints(start, stop)
-        if self._switches and start < stop:
-            margin = (stop - start) * 1e-6
-            grid = np.linspace(start - margin, stop + margin, 20_001)
-            for term in self._switches:
-                switch = functools.partial(lambda term, t: evaluate_term(term, torch.from_numpy(t), {}).numpy(), term)
-                found += locate_jumps(switch, grid, np.nan_to_num(switch(grid)))[0]
-        return found
+        return super().breakpoints(start, stop) + self._switches(start, stop)[0]
+
+    def knots(self, start: float, stop: float) -> list[float]:
+        return self._switches(start, stop)[1]
+
+    def trace(self) -> Trace | None:
+        def values(t: Tensor) -> Tensor:
+            known: dict[tuple, Tensor] = {}
+            return torch.stack([evaluate_term(term, t, known) for term in self._intricate], 1)
+
+        return Trace(values, size=len(self._intricate)) if self._intricate else None
 
     @functools.cached_property
-    def _switches(self) -> list[tuple]:
-        pending: list[Any] = list(self.terms)
-        found = set()
-        while pending:
-            term = pending.pop()
-            if term[0] in _SWITCHES:
-                found.add(term)
-            pending += [inner for argument in term[1:] for inner, _ in argument]
-        return list(found)
+    def _intricate(self) -> list[tuple]:
+        return [term for term in self.terms if not is_plain(term)]
+
+    def _switches(self, start: float, stop: float) -> tuple[list[float], list[float]]:
+        """The times of the jumps and of the kinks. Those of the last span are kept, since runs tend to repeat it."""
+        if not (self._intricate and start < stop):
+            return [], []
+        span, jumps, kinks = self._last_switches
+        if span != (start, stop):
+            switches = Switches(_evaluate_on_host, start, stop, self.name)
+            switches.add(self._intricate)
+            jumps, kinks = sorted(switches.jumps), sorted(switches.kinks)
+            self._last_switches = (start, stop), jumps, kinks
+        return jumps, kinks

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchznn.core.derivatives import difference_rate, time_scale
 from torchznn.core.errors import InputError, OutsideSamples, TorchZNNError
-from torchznn.core.modes import is_differentiated
+from torchznn.core.modes import is_differentiated, no_autocast
 from torchznn.core.signals.base import Signal, signals_called, values_of
 from torchznn.core.tensors import as_tensor, cast, holds_tensor, own_dtype
 
@@ -34,6 +34,13 @@ def probe_times(failures: list[Exception]) -> Iterator[tuple[float, float]]:
             yield (first + last) / 2, min(last - first, 1.0)
 
 
+def devices() -> Iterator[torch.device]:
+    """The CPU, then each accelerator, on which a user's function may hold tensors of its own."""
+    yield torch.device("cpu")
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        yield from (torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count()))
+
+
 class FullPrecision(TorchFunctionMode):
     """Within it, tensors made from plain numbers are float64, and those made from tensors keep their gradients.
 
@@ -45,7 +52,9 @@ class FullPrecision(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.cut |= func in (Tensor.__float__, Tensor.item) and args[0].requires_grad
+        if func in (Tensor.__float__, Tensor.item) and args[0].requires_grad:
+            # Detached, so that torch does not warn of what the caller will.
+            self.cut, args = True, (args[0].detach(),)
         if (
             func in (torch.tensor, torch.as_tensor)
             and args
@@ -78,6 +87,7 @@ class Function(Signal):
     called time by time and differentiated by differences.
     """
 
+    @no_autocast
     def __init__(
         self, function: Callable[[Tensor], Any], name: str = "The signal", breakpoints: Iterable[float] = ()
     ) -> None:
@@ -86,10 +96,10 @@ class Function(Signal):
         self._home = torch.device("cpu")
         self._clock: Any = torch.float64
         self._widen = False
-        with signals_called() as self.inner, warnings.catch_warnings(action="ignore"):
+        with signals_called() as self.inner, np.errstate(all="ignore"), torch.no_grad():
             time, width, sample = self._probe()
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), FullPrecision() as mode:
-            self._call(torch.tensor(time, dtype=torch.float64, device="cpu"))
+        with contextlib.suppress(Exception), np.errstate(all="ignore"), FullPrecision() as mode:
+            self._call(torch.tensor(time, dtype=torch.float64, device=self._home))
         if mode.cut:
             warnings.warn(f"{name} turns a tensor that needs gradients into a number; they stop there.", stacklevel=4)
         self.shape = tuple(sample.shape)
@@ -112,9 +122,10 @@ class Function(Signal):
         """Find a time, and a form of it, that the function takes."""
         failures: list[Exception] = []
         clocks = (torch.float64, torch.float32, float)
-        for (time, width), self._clock in ((place, clock) for place in probe_times(failures) for clock in clocks):
+        trials = ((place, device, clock) for place in probe_times(failures) for device in devices() for clock in clocks)
+        for (time, width), self._home, self._clock in trials:
             try:
-                t = torch.tensor(time, dtype=torch.float64, device="cpu")
+                t = torch.tensor(time, dtype=torch.float64, device=self._home)
                 sample = self._call(t)
             except Exception as error:
                 failures.append(error)

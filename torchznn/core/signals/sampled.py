@@ -14,8 +14,9 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor
-from torchznn.core.modes import is_transformed, outside_transforms
+from torchznn.core.modes import is_transformed, outside_transforms, to_numpy
 from torchznn.core.signals.base import Signal
+from torchznn.core.signals.roughness import rough_samples
 from torchznn.core.tensors import as_tensor, as_times, count, keep, own_dtype
 
 
@@ -64,6 +65,7 @@ class Sampled(Signal):
     """
 
     traceable = False
+    smooth = True
     samples: Tensor
     _knots: Tensor
 
@@ -112,7 +114,9 @@ class Sampled(Signal):
         self.register_buffer("_knots", bits.to(samples.device), persistent=False)
         self._grid, self._knot_list = grid, np.concatenate(knots)
         self.max_step = self._longest_safe_step(samples.detach())
+        self._pieces = pieces
         self._cache: tuple[tuple, Tensor] | None = None
+        self._roughness: tuple[tuple, np.ndarray, np.ndarray] | None = None
 
     @property
     def times(self) -> np.ndarray:
@@ -134,6 +138,22 @@ class Sampled(Signal):
         while len(flat) >= 3 and not ((flat[1:-1] - (flat[:-2] + flat[2:]) / 2).abs() > tolerance).any():
             flat, step = flat[::2], 2 * step
         return step
+
+    def knots(self, start: float, stop: float) -> list[float]:
+        times = self._rough_samples()[0] if self.degree >= 3 else np.unique(self._knot_list)
+        return times[(times > start) & (times < stop)].tolist()
+
+    def narrow(self, start: float, stop: float) -> list[float]:
+        times = self._rough_samples()[1]
+        return times[(times > start) & (times < stop)].tolist()
+
+    def _rough_samples(self) -> tuple[np.ndarray, np.ndarray]:
+        samples = self.samples
+        key = (id(samples), 0 if samples.is_inference() else samples._version)
+        if self._roughness is None or self._roughness[0] != key:
+            values = to_numpy(as_real(samples)).reshape(len(samples), -1)
+            self._roughness = key, *rough_samples(self._pieces, values, torch.finfo(samples.dtype).eps)
+        return self._roughness[1:]
 
     @functools.cached_property
     def rank_noise(self) -> float:

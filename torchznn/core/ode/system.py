@@ -1,0 +1,97 @@
+"""The interface through which a system tells `solve` what it can do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import InputError
+from torchznn.core.ode.field import Field, FullTime, field_traces
+from torchznn.core.ode.flow import Settings
+from torchznn.core.ode.units import run_in_own_units
+from torchznn.core.results.solution import Solution
+from torchznn.core.signals.trace import Trace
+from torchznn.core.tensors import KeepsComplex, as_tensor
+
+
+class System(KeepsComplex):
+    """A dynamical system y' = forward(t, y) that `solve` can run.
+
+    Write `forward`. Override the other methods to check a start, to report errors, or to take a better route.
+
+    >>> class Decay(tz.System):
+    ...     def forward(self, t, y):
+    ...         return -y
+    >>> round(tz.solve(Decay(), [1.0], [0.0, 1.0]).y[-1].item(), 6)
+    0.367879
+    """
+
+    #: How many trailing dimensions of the state belong to one member of a batch.
+    state_dims = 1
+    #: False for a system that reads its signals at separate times only, so that `solve` need not survey them.
+    continuous = True
+
+    def initial_state(self, y0: Any, t0: Any) -> Any:
+        """The checked state at `t0`: a tensor, or a tuple that begins with one."""
+        return as_tensor(y0, "y0")
+
+    def time_dependence(self, state: Any, t0: float) -> list[Trace]:
+        """What depends on time beyond the system's signals, for `solve` to search for jumps and pulses.
+
+        By default that is `forward` near the `state` at the time `t0`, unless the system has an `evolve` of its own.
+        """
+        if type(self).evolve is not System.evolve:
+            return []
+        field, state = self._field(state, t0)
+        return field_traces(field, state, t0)
+
+    def _field(self, state: Tensor, t0: float) -> tuple[FullTime, Tensor]:
+        """The field, and the start in the shape and the dtype of its rate."""
+        field, time = FullTime(self), torch.tensor(t0, dtype=torch.float64, device=state.device)
+        # A time in the state's precision shows whether the system holds wider tensors, if rounding leaves it as it is.
+        rounded = time.to(state.real.dtype)
+        with torch.no_grad():
+            first = self(rounded, state) if float(rounded) == t0 else field(time, state)
+        # A real start would drop the imaginary part of a complex field.
+        state = state.to(torch.promote_types(state.dtype, first.dtype))
+        return field, torch.broadcast_tensors(state, first)[0]
+
+    def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
+        """Run from `initial_state` through the float64 times `t`.
+
+        If only some members of a batch fail, return the solution as `Failures.mark` gives it.
+        """
+        field, state = self._field(state, float(t[0]))
+        run = run_in_own_units(field, state, max(state.ndim - self.state_dims, 0), t, settings)
+        field.require_resolution(float(t[0]), float(t[-1]))
+        solution = run.failures.mark(self.report(t[: len(run.states)], run.states, run.stats))
+        if run.error is not None:
+            run.error.partial = solution
+            raise run.error
+        return solution
+
+    def report(self, t: Tensor, states: Tensor, stats: dict[str, Any]) -> Solution:
+        """The solution for states (T, ...), with whatever errors the system measures."""
+        return Solution(t, states, stats=stats)
+
+
+class PlainField(System):
+    """A user's function f(t, y)."""
+
+    def __init__(self, function: Field) -> None:
+        super().__init__()
+        self.function = function
+
+    def initial_state(self, y0: Any, t0: Any) -> Tensor:
+        state = super().initial_state(y0, t0)
+        # Nothing says that the members of a plain function's batch are independent.
+        self.state_dims = state.ndim
+        return state
+
+    def forward(self, t: Tensor, y: Tensor) -> Tensor:
+        rate = self.function(t, y)
+        if not (isinstance(rate, Tensor) and rate.dtype == y.dtype and rate.device == y.device):
+            rate = as_tensor(rate, "The value of f(t, y)", y.real.dtype, y.device, finite=False)
+        if rate.shape != y.shape and rate.numel() != 1:
+            raise InputError(f"f(t, y) must have the shape of y, {tuple(y.shape)}; it has {tuple(rate.shape)}.")
+        return rate.reshape(()).expand(y.shape) if rate.shape != y.shape else rate

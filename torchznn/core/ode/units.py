@@ -1,0 +1,129 @@
+"""The default absolute tolerance in each entry's own units, so that a small state is as accurate as a large one.
+
+The default `atol` is meant for entries near 1. An entry that starts far smaller, or never grows beyond that, gets
+rtol times its size instead. How large it grows is known only from a run, which is repeated if it was too coarse.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import SolverError
+from torchznn.core.ode.adaptive import integrate
+from torchznn.core.ode.failures import Failures
+from torchznn.core.ode.field import Field, FieldFlow, generic_state, irregular_like
+from torchznn.core.ode.flow import Settings
+
+# A run stands if its errors are within this factor of the tolerance in the entries' own units.
+_CLOSE_ENOUGH = 30
+# An entry that starts at zero is taken to be at least this share of the largest in its member.
+_SMALLEST_SHARE = 1e-12
+# No tolerance is below this many times the rounding error that a step puts into the entry.
+_ROUNDINGS = 10
+_NOISE_SAMPLES = 8
+_MOST_REPEATS = 6
+
+
+@dataclass(frozen=True)
+class Run:
+    """One integration of a field. After an `error` the states end early."""
+
+    flow: FieldFlow
+    states: Tensor
+    stats: dict[str, Any]
+    failures: Failures
+    error: SolverError | None = None
+
+    @property
+    def lost(self) -> int:
+        """How many members did not reach the end."""
+        return self.failures.mask.size if self.error else int(self.failures.mask.sum())
+
+
+def run_in_own_units(field: Field, y0: Tensor, batch_dims: int, t: Tensor, settings: Settings) -> Run:
+    """Integrate a field, again if that shows its small entries to need tighter tolerances."""
+
+    def attempt(units: Tensor | None) -> Run:
+        flow, failures = FieldFlow(field, batch_dims, y0), Failures(y0.shape[:batch_dims])
+        flow.units = units
+        try:
+            return Run(flow, *integrate(flow, y0, t, settings, failures), failures)
+        except SolverError as error:
+            return Run(flow, error.partial, {"method": settings.method}, failures, error)
+
+    run = attempt(_starting_units(FieldFlow(field, batch_dims, y0), t, y0, settings))
+    if run.lost and run.flow.units is not None:
+        plain = attempt(None)
+        return _coarse(plain, settings) if plain.lost < run.lost else run
+    for _ in range(_MOST_REPEATS):
+        if run.error or (units := _finer_units(run.flow, t, run.states, settings)) is None:
+            return run
+        finer = attempt(units)
+        if finer.lost > run.lost:
+            break
+        run = finer
+    return _coarse(run, settings)
+
+
+def _coarse(run: Run, settings: Settings) -> Run:
+    warnings.warn(
+        "Some entries of the state are too small to be followed to rtol; they may be rounding error. "
+        f"Their error is only within atol, {settings.atol:g}. Give atol to choose another.",
+        stacklevel=6,
+    )
+    return run
+
+
+def _starting_units(flow: FieldFlow, t: Tensor, y0: Tensor, settings: Settings) -> Tensor | None:
+    """`Flow.units` for a first run, from the entries of the start that are not zero."""
+    size = y0.detach().abs()
+    size = size.where(size > 0, math.inf)
+    if settings.atol_given or not 0 < _CLOSE_ENOUGH * settings.rtol * size.min() < settings.atol:
+        return None
+    return _units(flow, size, t[:1], y0[None], float(t[-1] - t[0]), settings)
+
+
+def _finer_units(flow: FieldFlow, t: Tensor, states: Tensor, settings: Settings) -> Tensor | None:
+    """`Flow.units` for another run, or None if the one that gave `states` was accurate in each entry's own units."""
+    if settings.atol_given or not settings.rtol or settings.step_size:
+        return None
+    used = 1.0 if flow.units is None else flow.units
+    peak = flow.peak = torch.maximum(flow.peak, states.detach().abs().amax(0))
+    size = torch.maximum(peak, _SMALLEST_SHARE * _of_member(flow, peak)).where(peak > 0, math.inf)
+    error = settings.atol * used * (1.0 if flow.worst_error is None else flow.worst_error.clamp(max=1))
+    coarse = error > _CLOSE_ENOUGH * settings.rtol * size
+    if not coarse.any():
+        return None
+    rows = [0, len(t) // 2, len(t) - 1]
+    units = _units(flow, size, t[rows], states[rows], float(t[-1] - t[0]), settings)
+    if not (coarse & (_CLOSE_ENOUGH * units < used)).any():
+        return None
+    return units if flow.units is None else torch.minimum(units, flow.units)
+
+
+def _of_member(flow: FieldFlow, size: Tensor) -> Tensor:
+    """The largest entry of each member, shaped to broadcast."""
+    dims = tuple(range(flow.batch_dims, size.ndim))
+    return size.amax(dims, keepdim=True) if dims else size
+
+
+@torch.no_grad()
+def _units(flow: FieldFlow, size: Tensor, t: Tensor, states: Tensor, span: float, settings: Settings) -> Tensor:
+    """Tolerances of rtol × `size`, but above what the rounding of large entries does to the rates of small ones."""
+    precision = torch.finfo(size.dtype)
+    noise = torch.stack([_rate_noise(flow, time, y) for time, y in zip(t, states, strict=True)]).amax(0)
+    rounding = torch.minimum(noise * span / max(settings.least_steps, 1), precision.eps * _of_member(flow, flow.peak))
+    tolerance = torch.maximum(settings.rtol * size, _ROUNDINGS * rounding)
+    return (tolerance.clamp(min=precision.tiny / precision.eps) / settings.atol).clamp(max=1)
+
+
+def _rate_noise(flow: FieldFlow, t: Tensor, y: Tensor) -> Tensor:
+    """The rounding error of each entry of the rate: what differences leave of it over states that nearly coincide."""
+    y = generic_state(flow.rate, t, y)
+    step = math.sqrt(torch.finfo(y.dtype).eps) * irregular_like(y) * y
+    rates = torch.stack([flow.rate(t, y - index * step) for index in range(_NOISE_SAMPLES)])
+    return rates.diff(3, dim=0).abs().amax(0).nan_to_num(math.inf) / 4

@@ -1,0 +1,89 @@
+"""What a run must know about time before it starts: where things jump, and where a step could miss a pulse."""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchznn.core.signals.base import Signal
+from torchznn.core.signals.scan import Effort, Scan, first_panels, scan
+from torchznn.core.signals.trace import TOLERANCE, Fingerprint, Trace, mixing
+
+# The evaluations that a search may spend: of a function that takes one time, and numbers of one that takes many.
+_SINGLE_BUDGET = 200_000
+_BATCHED_BUDGET = 8_000_000
+# The search for more pulses like those found looks at this many times within the shortest.
+_LOOKS_IN_A_PULSE = 1.618
+# So many jumps make a train of pulses, of which there may be more than were seen.
+_TRAIN = 8
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The fields of the same names in `Settings`, each increasing."""
+
+    breakpoints: tuple[float, ...]
+    narrow: tuple[float, ...]
+    knots: tuple[float, ...]
+    poles: tuple[float, ...]
+    surveyed: bool
+
+
+def survey(
+    signals: Sequence[Signal], traces: Sequence[Trace], times: np.ndarray, declared: Iterable[float] = ()
+) -> Survey:
+    """Ask the signals what they know of themselves, and search the `traces` between the increasing `times`."""
+    start, stop = float(times[0]), float(times[-1])
+    moving = [signal for signal in signals if not signal.constant]
+    breakpoints = {*declared, *(time for signal in signals for time in signal.breakpoints(start, stop))}
+    knots = {time for signal in moving for time in signal.knots(start, stop)}
+    narrow = {time for signal in moving for time in signal.narrow(start, stop)}
+    found = Scan()
+    if traces and start < stop:
+        found = _search(traces, times, breakpoints, knots)
+    if not found.complete:
+        warnings.warn(
+            "The search for jumps and pulses ran out: something that depends on time is noisy, or switches too "
+            "often. The run lands on every output time, and may miss a pulse between them. If there are jumps, "
+            "declare them as breakpoints.",
+            stacklevel=4,
+        )
+        narrow.update(times.tolist())
+    return Survey(
+        breakpoints=tuple(sorted(breakpoints.union(found.jumps))),
+        narrow=tuple(sorted(narrow.union(found.narrow))),
+        knots=tuple(sorted(knots)),
+        poles=tuple(found.poles),
+        surveyed=found.complete,
+    )
+
+
+def _search(traces: Sequence[Trace], times: np.ndarray, jumps: set[float], kinks: set[float]) -> Scan:
+    """Scan the sum of the traces' fingerprints. A short pulse that turns up starts a search for others like it."""
+    start, stop = float(times[0]), float(times[-1])
+    prints = [Fingerprint(trace) for trace in traces]
+    batched = all(trace.batched for trace in traces)
+    budget = max(_BATCHED_BUDGET // sum(trace.size for trace in traces), _SINGLE_BUDGET) if batched else _SINGLE_BUDGET
+    effort = Effort(TOLERANCE * math.sqrt(len(traces)), float(np.finfo(float).eps), budget, batched)
+
+    def total(t: np.ndarray) -> np.ndarray:
+        return mixing(len(prints)) @ np.stack([fingerprint(t) for fingerprint in prints])
+
+    found = scan(total, first_panels(start, stop, jumps, kinks), times, effort)
+    looked = float(np.diff(times).max())
+    while found.complete and len(found.jumps) > 1:
+        gaps = np.diff(np.unique(found.jumps))
+        # The very shortest may be two trains that happen to switch close together.
+        spacing = float(np.quantile(gaps, 0.1, method="lower")) / _LOOKS_IN_A_PULSE if len(gaps) else math.inf
+        if spacing > looked / _LOOKS_IN_A_PULSE:
+            break
+        if (stop - start) / spacing > (budget if len(found.jumps) >= _TRAIN else budget / 20) + 20 * len(found.jumps):
+            found.complete = len(found.jumps) < _TRAIN
+            break
+        looked = spacing
+        panels = first_panels(start, stop, jumps.union(found.jumps), kinks)
+        more = scan(total, panels, np.arange(start, stop, spacing), effort)
+        found = Scan(found.jumps + more.jumps, found.poles, found.narrow + more.narrow, more.complete)
+    return found
