@@ -81,7 +81,8 @@ def _coarse(run: Run, settings: Settings) -> Run:
 def _starting_units(flow: FieldFlow, t: Tensor, y0: Tensor, settings: Settings) -> Tensor | None:
     """`Flow.units` for a first run, from the entries of the start that are not zero."""
     size = y0.detach().abs()
-    size = size.where(size > 0, math.inf)
+    # An entry such as cos(π/2) beside 1 is meant to be zero. If it is not, the first run shows that.
+    size = size.where(size > _ROUNDINGS * torch.finfo(size.dtype).eps * _of_member(flow, size), math.inf)
     if settings.atol_given or not 0 < _CLOSE_ENOUGH * settings.rtol * size.min() < settings.atol:
         return None
     return _units(flow, size, t[:1], y0[None], float(t[-1] - t[0]), settings)

@@ -186,7 +186,8 @@ class _Scanner:
         return parts
 
     def run(self) -> Scan:
-        panels, resolved = self.panels, []
+        panels = self.panels
+        resolved: list[_Panels] = []
         while len(panels):
             if len(resolved) == _NOISE_ROUND and len(panels) > _FIRST_PANELS:
                 self._measure_noise(panels)
