@@ -1,6 +1,5 @@
 """What all zeroing and gradient networks share: states, the field, and the choice of a route."""
 
-import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchznn.core.errors import InputError, SolverError
+from torchznn.core.errors import InputError
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.solve import System
 from torchznn.core.results.solution import Solution
@@ -19,11 +18,7 @@ from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.laws.law import Law, chosen_law
 from torchznn.zeroing.problems.base import Problem
-from torchznn.zeroing.problems.complementarity import Complementarity
-from torchznn.zeroing.routes.base import Integration, Modal, Unfit
-from torchznn.zeroing.routes.central_path import CentralPath
-from torchznn.zeroing.routes.error_coordinates import ErrorCoordinates, Jumps, Unfinished
-from torchznn.zeroing.routes.newton_refined import Guided
+from torchznn.zeroing.routes.choice import run_network
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
 # torchdiffeq's own solvers step past the final time; they may go this share of a sampled signal's span beyond it.
@@ -168,47 +163,5 @@ class Network(System, ABC):
         flow = NetworkFlow(self.assembly, states["Y"])
         return self._public(flow.rates(flow.frames(time)[0], states))
 
-    def _routes(self, settings: Settings) -> list[Any]:
-        if settings.method != "auto" or settings.step_size is not None:
-            return [Integration]
-        if all(function.recovers for function in self.assembly.error_functions):
-            return [ErrorCoordinates, Integration]
-        if isinstance(self.assembly.error_functions[-1], Complementarity):
-            return [CentralPath, Integration]
-        if self.assembly.error_functions[-1].has_jacobian:
-            return [Guided, Integration]
-        fixed = self.problem.constant and self.law.proportional and self.law.steady and self.assembly.has_modes
-        # Eigenvectors have no gradient where eigenvalues repeat.
-        learnable = any(x.requires_grad for x in [*self.problem.parameters(), *self.problem.buffers()])
-        return [Modal, Integration] if fixed and not (learnable and torch.is_grad_enabled()) else [Integration]
-
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
-        routes, start, looks = self._routes(settings), self._held(state), 0
-        while True:
-            route = routes[0](self.assembly, start, t, settings)
-            try:
-                route.run()
-                if (row := route.measurements.first_overflow()) is not None:
-                    route.measurements.cut(row)
-                    time = float(t[row])
-                    raise SolverError(
-                        f"The state overflows, or the problem is too near singular, at t = {time:.6g}.", time
-                    )
-                return route.measurements.solution(route.stats)
-            except Unfit:
-                routes = routes[1:]
-            except Jumps as jumps:
-                # A function that shows new jumps at every look is left to the integrator.
-                routes, looks = routes[looks >= 3 :], looks + 1
-                settings = dataclasses.replace(settings, breakpoints=(*settings.breakpoints, *jumps.args[0]))
-            except Unfinished as unfinished:
-                raise self._stopped(unfinished.__cause__, state, t, settings) from None
-            except SolverError as error:
-                error.partial, error.args = route.measurements.solution(route.stats), (f"{error}{self.problem.advice}",)
-                raise
-
-    def _stopped(self, error: Any, state: Any, t: Tensor, settings: Settings) -> SolverError:
-        """The law's own failure, with the solution up to its time."""
-        reached = t[: max(int((t < error.time - 1e-6 * (error.time - t[0])).sum()), 1)]
-        error.partial = self.evolve(state, reached, settings) if len(reached) < len(t) else None
-        return error
+        return run_network(self.assembly, self._held(state), t, settings)

@@ -53,6 +53,16 @@ class Failures:
         self._trusted = np.where(earlier, time - margin, self._trusted)
         self._reasons[earlier] = reason
 
+    def absorb(self, parts: "Failures") -> None:
+        """Report each member for which one of its parts failed: the batch of `parts` has further dimensions."""
+        for part in indices(parts.mask):
+            time, member = parts.times[part], part[: self.times.ndim]
+            self.add(self.mask_of([member]), time, parts._reasons[part], time - parts._trusted[part])
+
+    def lost(self, time: float) -> np.ndarray:
+        """The members whose state at `time` is not trusted."""
+        return np.asarray(self._trusted <= time)
+
     def mask_of(self, members: Sequence[tuple[int, ...]] | None) -> np.ndarray:
         """The mask of the `members` of a `SolverError`. One that names none is about all."""
         mask = np.full(self.times.shape, members is None)

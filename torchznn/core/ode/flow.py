@@ -73,6 +73,13 @@ def by_time(frame: Any, count: int) -> list[Any]:
     )
 
 
+def map_frame(frame: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """The frame with each of its tensors changed."""
+    if frame is None or isinstance(frame, Tensor):
+        return None if frame is None else change(frame)
+    return getattr(frame, "_make", tuple)(map_frame(part, change) for part in frame)
+
+
 class Flow:
     """y' = rate(frame(t), y), for a state whose first `batch_dims` dimensions are independent members.
 
@@ -153,6 +160,10 @@ class Segment:
     stop: float
     first: float
     last: float
+
+    def since(self, time: float) -> "Segment":
+        """The rest of it."""
+        return Segment(time, self.stop, max(self.first, time), self.last)
 
 
 def segments(start: float, stop: float, breakpoints: Iterable[float]) -> list[Segment]:

@@ -15,6 +15,11 @@ from torchznn.zeroing.laws.law import Drive, Moment
 
 States = Mapping[str, Tensor]
 
+BRANCH_ENDS = (
+    "the Jacobian of the error function turns singular there, so the solution ends or meets another. Start nearer to "
+    "a solution, or use GNN to pass through."
+)
+
 
 class Modes(NamedTuple):
     """The map Y ↦ U (rates ⊙ (Uᵀ Y V)) Vᵀ with unitary U and V, where None stands for the identity."""

@@ -61,6 +61,10 @@ class Direct(ErrorFunction):
     def projectors(self, c: Coefficients) -> Sides:
         return Sides(None, None)
 
+    def stiffness(self, c: Coefficients, states: States) -> float:
+        """The transients of X and Z multiply."""
+        return 2.0 if "Z" in states else 1.0
+
 
 class PreconditionedFrame(NamedTuple):
     matrices: Matrices
@@ -90,6 +94,10 @@ class Preconditioned(Weighted):
         left = Factor(X @ frame.matrices.A, frame.rank.left).pinv
         right = None if Z is None else Factor(frame.matrices.C @ Z, frame.rank.right).pinv
         return sandwich(left, push, right)
+
+    def stiffness(self, c: Coefficients, states: States) -> float:
+        """The transients of E, X and Z multiply."""
+        return 3.0 if "Z" in states else 2.0
 
     def _inverses(self, c: Coefficients, states: States) -> Sides:
         """(XA)† and (CZ)†, whose factors are then watched."""

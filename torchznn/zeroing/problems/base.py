@@ -83,6 +83,8 @@ class Problem(KeepsComplex, ABC):
     linear = False
     #: The names of the unknown's parts, if it has several.
     parts: tuple[str, ...] = ()
+    #: Whether many times cost about as much as one.
+    vectorized = True
     #: Whether `modes` is written.
     has_modes = False
 

@@ -28,14 +28,18 @@ _CAUSES = {
 }
 
 
+def explain(outcome: int, where: str) -> str:
+    """Why a program was not solved."""
+    return f"The quadratic program {_CAUSES[Outcome(outcome)].format(where=where)}"
+
+
 def require_solved(outcomes: Tensor, t: Tensor) -> None:
     """Raise for the first of the programs (T, *batch) that was not solved."""
     if len(failed := outcomes.nonzero()):
         row, *member = failed[0].tolist()
         time = float(t[row])
         where = f"t = {time:.6g}" + (f" in member {tuple(member)}" if outcomes[0].numel() > 1 else "")
-        cause = _CAUSES[Outcome(int(outcomes[row, *member]))]
-        raise SolverError(f"The quadratic program {cause.format(where=where)}", time)
+        raise SolverError(explain(int(outcomes[row, *member]), where), time)
 
 
 class Complementarity(ErrorFunction):

@@ -159,7 +159,7 @@ class Equation(Problem):
                 self.as_state(value, "start").reshape(-1, *self.shape)[0],
                 start,
             )
-        self.error_shape = self.error.error_shape
+        self.error_shape, self.vectorized = self.error.error_shape, "t" in self.error.visible
         self.default_start = Constant(value.to(self.error.device, self.error.dtype), "start")
         self.default_start.adaptable = self.error.adaptable
 

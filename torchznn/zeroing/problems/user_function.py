@@ -12,6 +12,7 @@ from torch import Tensor
 from torchznn.core.derivatives import difference_rate, exact_jets, has_other_leaves
 from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.linalg import identity
 from torchznn.core.signals.function import FullPrecision, mode_matters, probe_times
 from torchznn.core.tensors import as_tensor, own_dtype
 from torchznn.zeroing.problems.base import matrix_shape
@@ -139,7 +140,9 @@ class UserFunction:
         batch, members = y.shape[:-2], y.reshape(-1, y.shape[-2] * y.shape[-1])
         eps = torch.finfo(y.dtype).eps
         drift: Tensor | None = None
-        if self.visible:
+        if self.visible and t.ndim and not drifting and not torch.is_grad_enabled():
+            error, jacobian = self._batched_backward(t, members)
+        elif self.visible:
             error, jacobian, drift = self._backward(t, members, drifting)
         else:
             error = self.many(t, members)
@@ -158,6 +161,15 @@ class UserFunction:
             drift = difference_rate(functools.partial(self._around, members), t[None], eps)[0]
         shape = (*batch, *matrix_shape(self.error_shape))
         return error.reshape(shape), jacobian.reshape(*batch, *jacobian.shape[-2:]), drift.reshape(shape)
+
+    def _batched_backward(self, t: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+        """For members that each have their own time: one forward pass, and a backward pass mapped over the rows."""
+        with torch.inference_mode(False), torch.enable_grad():
+            inputs = members.detach().clone().requires_grad_()
+            errors = self.many(t.clone(), inputs)
+            sums = as_real(errors).flatten(1).sum(0)
+            (rows,) = torch.autograd.grad(sums, inputs, identity(len(sums), sums), is_grads_batched=True)
+        return errors.detach(), as_real(rows).flatten(2).transpose(0, 1)
 
     def _backward(self, t: Tensor, members: Tensor, drifting: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """One copy of the unknown for each real entry of E, so that one backward pass gives every row."""

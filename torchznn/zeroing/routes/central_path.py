@@ -8,24 +8,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.core.errors import SolverError
-from torchznn.core.ode.flow import Segment
+from torchznn.core.modes import to_numpy
+from torchznn.core.ode.failures import indices
+from torchznn.core.ode.flow import Segment, Settings
+from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
-from torchznn.zeroing.problems.complementarity import Complementarity, require_solved
-from torchznn.zeroing.routes.error_coordinates import ErrorCoordinates, Unfinished
+from torchznn.zeroing.problems.complementarity import Complementarity, explain
+from torchznn.zeroing.routes.error_coordinates import ErrorCoordinates
 
 # The time at which the solutions end is found by this many searches, each among this many times.
 _SEARCHES = 4
 _CANDIDATES = 32
 # How many times larger than a change in the error the change in the state is taken to be, in the program's units.
 _GROWTH = 100.0
+_NO_STATE = (
+    "the program has a solution there, but no state has the error that the law prescribes. The start, the noise or "
+    "the smoothing asks for more room than the constraints leave. Start the multipliers at 0, or write a pair of "
+    "opposite inequalities as an equality."
+)
 
 
 class CentralPath(ErrorCoordinates):
-    def run(self) -> None:
-        super().run()
-        self.stats["method"] = "interior point"
+    method = "interior point"
+
+    @staticmethod
+    def suits(assembly: Assembly, settings: Settings) -> bool:
+        return settings.surveyed and isinstance(assembly.error_functions[-1], Complementarity)
 
     def growth(self, function: ErrorFunction, segment: Segment) -> float:
         assert isinstance(function, Complementarity)
@@ -35,33 +44,32 @@ class CentralPath(ErrorCoordinates):
     def state(self, function: ErrorFunction, c: Coefficients, earlier: States, error: Tensor | None) -> Tensor:
         assert isinstance(function, Complementarity)
         z, outcomes = function.state_for(c, error)
-        if len(failed := outcomes.nonzero()):
-            row = int(failed[0, 0])
-            time = float(c.t[row])
-            before = float(c.t[row - 1]) if row else self.times[max(int(np.searchsorted(self.times, time)) - 1, 0)]
-            try:
-                self._find_end(function, before, time)
-            except SolverError as failure:
-                raise Unfinished from failure
-        return z
+        if not outcomes.any():
+            return z
+        unsolved = np.broadcast_to(to_numpy(outcomes != 0), (len(c.t), *self.batch))
+        rows = np.where(unsolved.any(0) & ~self.failures.mask, unsolved.argmax(0), -1)
+        times = to_numpy(c.t)
+        for row in np.unique(rows[rows >= 0]).tolist():
+            before = times[row - 1] if row else self.times[max(int(np.searchsorted(self.times, times[0])) - 1, 0)]
+            self._report_ends(function, rows == row, before, times[row])
+        return z.masked_fill((outcomes != 0)[..., None, None], 0)
 
     @torch.no_grad()
-    def _find_end(self, function: Complementarity, good: float, bad: float) -> None:
-        """Raise with the cause for which there is no state at the time `bad`, and the time at which it sets in."""
-        for search in range(_SEARCHES):
+    def _report_ends(self, function: Complementarity, members: np.ndarray, good: float, bad: float) -> None:
+        """Enter why some `members` have no state at the time `bad`, and the time at which that sets in."""
+        # The members of a batch share their candidates, so theirs is one search.
+        for _ in range(1 if self.batch else _SEARCHES):
             times = np.linspace(good, bad, _CANDIDATES)
             c = self.coefficients(times)
             self.assembly.problem.check(c)
-            outcomes = function.minimum(c)[1]
-            if not len(failed := outcomes.nonzero()):
+            outcomes = np.broadcast_to(to_numpy(function.minimum(c)[1]), (len(times), *self.batch))
+            rows = np.asarray((outcomes != 0).argmax(0))
+            if not outcomes.any() or rows.min() == 0:
                 break
-            row = int(failed[0, 0])
-            if search == _SEARCHES - 1 or row == 0:
-                require_solved(outcomes, c.t)
-            good, bad = times[row - 1], times[row]
-        raise SolverError(
-            f"Stopped at t = {bad:.6g}: the program has a solution there, but no state has the error that the law "
-            "prescribes. The start, the noise or the smoothing asks for more room than the constraints leave. Start "
-            "the multipliers at 0, or write a pair of opposite inequalities as an equality.",
-            bad,
-        )
+            good, bad = times[rows.min() - 1], times[rows.min()]
+        for member in indices(members):
+            time, outcome = float(times[rows[member]]), int(outcomes[rows[member], *member])
+            if outcome:
+                self.failures.add(self.failures.mask_of([member]), time, explain(outcome, f"t = {time:.6g}"))
+            else:
+                self.failures.add(self.failures.mask_of([member]), bad, f"Stopped at t = {bad:.6g}: {_NO_STATE}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.linalg import frobenius
+from torchznn.core.modes import to_numpy
 from torchznn.core.results.solution import Solution
 from torchznn.core.tensors import Rows
 from torchznn.zeroing.assembly import Assembly
@@ -46,16 +47,21 @@ class Measurements:
         """Keep at most `length` times, and at least the start."""
         self.limit = min(self.limit, max(length, 1))
 
-    def first_overflow(self) -> int | None:
-        """The first row whose state is not finite."""
-        if math.isfinite(self.residual.result().sum().item()):
-            return None
-        good = self.states["Y"].result().flatten(1).isfinite().all(1)
-        return None if good.all() else int((~good).nonzero()[0])
+    @property
+    def filled(self) -> int:
+        """How many output times have been measured."""
+        return self.residual.filled
 
-    def solution(self, stats: dict[str, Any]) -> Solution | None:
-        if not (length := min(self.limit, self.residual.filled)):
-            return None
+    def overflows(self) -> list[tuple[int, np.ndarray]]:
+        """The rows at which states first are not finite, each with the mask of those members."""
+        if math.isfinite(self.residual.result().sum().item()):
+            return []
+        bad = to_numpy(~self.states["Y"].result().isfinite().all((-2, -1)))
+        first = np.where(bad.any(0), bad.argmax(0), -1)
+        return [(row, first == row) for row in np.unique(first[first >= 0]).tolist()]
+
+    def solution(self, stats: dict[str, Any]) -> Solution:
+        length = min(self.limit, self.filled)
         states = {
             name: rows.result()[:length].reshape(length, *self.batch, *self.assembly.shapes[name])
             for name, rows in self.states.items()

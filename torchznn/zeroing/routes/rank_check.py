@@ -6,16 +6,20 @@ the condition number. So only intervals with a bend need a closer look.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from torchznn.core.errors import SolverError
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 
 _BEND = 0.25
+# A bend that survives down to this share of the span is a zero if its logarithm lies this deep below both rims,
+# which are looked for within this share of the span.
+_FINEST, _DEEP, _DIP_REACH = 1e-12, 6.0, 0.01
 _LEAST_SAMPLES = 48
 _MOST_SAMPLES = 2_000_000
 _INTERVALS_A_ROUND = 1024
@@ -24,18 +28,38 @@ _ODD_PLACES = np.arange(1, 7) * 0.6180339887498949 % 1
 
 
 class Volumes(NamedTuple):
-    """Logarithms of volumes, (T, K), with the name of each column's matrix."""
+    """Logarithms of volumes at increasing `times`: a column of `values` (T, K) for each matrix of each batch.
 
+    `shapes` holds those batches' shapes, by the name of their matrix.
+    """
+
+    times: np.ndarray
     values: np.ndarray
-    names: list[str]
+    shapes: dict[str, tuple[int, ...]]
+
+    def first(self, count: int) -> "Volumes":
+        return Volumes(self.times[:count], self.values[:count], self.shapes)
 
 
-def volumes(c: Coefficients) -> Volumes:
-    size = c.t.shape[0]
-    parts = [factor.log_volume.numpy(force=True) for factor in c.factors.values()]
-    parts = [part.reshape(len(part), -1).repeat(size // len(part), 0) for part in parts]
-    names = [name for name, part in zip(c.factors, parts, strict=True) for _ in range(part.shape[1])]
-    return Volumes(np.concatenate([np.zeros((size, 0)), *parts], 1), names)
+class RankChange(NamedTuple):
+    """When the matrix `name` first changes rank, for each member of its batch; infinity where it does not."""
+
+    name: str
+    times: np.ndarray
+
+
+def volumes(c: Coefficients, times: np.ndarray) -> Volumes:
+    """Those of all that has been factorised of `c`, which is at the `times`."""
+    parts = {name: to_numpy(factor.log_volume) for name, factor in c.factors.items()}
+    columns = [part.reshape(len(part), -1).repeat(len(times) // len(part), 0) for part in parts.values()]
+    values = np.concatenate([np.zeros((len(times), 0)), *columns], 1)
+    return Volumes(times, values, {name: part.shape[1:] for name, part in parts.items()})
+
+
+def joined(parts: Sequence[Volumes]) -> Volumes:
+    """Volumes of successive times as one, with each time once."""
+    times, rows = np.unique(np.concatenate([part.times for part in parts]), return_index=True)
+    return Volumes(times, np.concatenate([part.values for part in parts])[rows], parts[0].shapes)
 
 
 def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transient: bool = False) -> np.ndarray:
@@ -61,45 +85,60 @@ def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transie
 
 
 def _bent(t: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Which intervals of which columns, (T − 1, K), have a bend at one of their ends."""
     widths = np.diff(t)[:, None]
-    rises = np.diff(values, axis=0)
-    turns = np.abs(np.diff(rises / widths, axis=0))
-    # At the ends one neighbour is missing, and the rise itself stands in for it.
-    ends = 2 * np.abs(rises[[0, -1]]) / widths[[0, -1]]
-    turns = np.concatenate([ends[:1], turns, ends[1:]])
-    return np.asarray((np.maximum(turns[:-1], turns[1:]) * widths > _BEND).any(1))
+    slopes = np.diff(values, axis=0) / widths
+    # At the ends one neighbour is missing, and the slope itself stands in for the turn.
+    turns = np.abs(np.concatenate([2 * slopes[:1], np.diff(slopes, axis=0), 2 * slopes[-1:]]))
+    return np.asarray(np.fmax(turns[:-1], turns[1:]) * widths > _BEND)
 
 
-def first_rank_change(
-    measure: Callable[[np.ndarray], Volumes], t: np.ndarray, known: Volumes | None = None
-) -> tuple[float, str] | None:
-    """The first time at which a matrix changes rank, and its name; None if none does."""
-    values, names = known or measure(t)
-    length = t[-1] - t[0]
-    finest = max(1e-12 * length, 16 * np.spacing(np.abs(t).max()))
+def _is_deep(t: np.ndarray, values: np.ndarray, i: int) -> bool:
+    """Whether one column's `values` dip deeply in the interval `i`: a zero does, and a jump does not."""
+    reach = _DIP_REACH * (t[-1] - t[0])
+    low, high = np.searchsorted(t, [t[i] - reach, t[i] + reach])
+    sides = [side[np.isfinite(side)] for side in (values[max(low - 1, 0) : i], values[i + 2 : high + 1])]
+    rims = [side.max() for side in sides if len(side)] or [values[i]]
+    return bool(min(rims) - values[i : i + 2].min() > _DEEP)
+
+
+def _first_changes(measure: Callable[[np.ndarray], Volumes], t: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each column the first time of a zero or of a value that is not finite, (K,); infinity if there is none."""
+    finest = max(_FINEST * (t[-1] - t[0]), 16 * np.spacing(np.abs(t).max()))
+    zeros = np.full(values.shape[1], np.inf)
     while True:
-        failed = np.flatnonzero(~np.isfinite(values).all(1))
-        good = failed[0] if len(failed) else len(t)
-        t, values = t[: good + 1], values[: good + 1]
-        suspect = np.ones(len(t) - 1, dtype=bool)
-        if good > 1:
-            suspect[: good - 1] = _bent(t[:good], values[:good])
-        if not len(failed) and not suspect.any():
-            return None
+        finite = np.isfinite(values)
+        if len(t) > 1 and finite.all() and np.isinf(zeros).all() and not _bent(t, values).any():
+            return zeros
+        breaks = np.where(finite.all(0), np.inf, t[finite.argmin(0)])
+        if len(t) == 1:
+            return breaks
+        suspect = _bent(t, np.where(finite, values, np.nan)) | ~finite[1:]
         wide = np.diff(t) > finest
-        pending = np.flatnonzero(suspect & wide)[:_INTERVALS_A_ROUND]
-        # A bend that survives down to rounding error is a zero if it is a deep dip, and otherwise a jump.
-        for i in np.flatnonzero((suspect & ~wide)[: min([good - 1, *pending[:1]])]):
-            low, high = np.searchsorted(t[:good], [t[i] - length / 100, t[i] + length / 100])
-            sides = [values[max(low - 1, 0) : i], values[i + 2 : min(high + 1, good)]]
-            depth = np.min([side.max(0) for side in sides if len(side)] or [values[i]], 0) - values[i : i + 2].min(0)
-            if depth.max() > 6:
-                return float(t[i]), names[int(depth.argmax())]
+        for i, column in np.argwhere(suspect & ~wide[:, None] & (t[1:, None] < breaks)):
+            if t[i] < zeros[column] and _is_deep(t, values[:, column], i):
+                zeros[column] = t[i]
+        changes = np.minimum(breaks, zeros)
+        pending = np.flatnonzero((suspect & (t[:-1, None] < changes)).any(1) & wide)[:_INTERVALS_A_ROUND]
         if not len(pending):
-            return (float(t[good]), names[int(np.isfinite(values[good]).argmin())]) if len(failed) else None
+            return changes
         if len(t) > _MOST_SAMPLES:
             time = float(t[pending[0]])
             raise SolverError(f"The coefficients change too fast after t = {time:.6g} to check their rank.", time)
         fresh = (t[pending, None] + np.diff(t)[pending, None] * [0.25, 0.5, 0.75]).ravel()
         places = np.repeat(pending + 1, 3)
         t, values = np.insert(t, places, fresh), np.insert(values, places, measure(fresh).values, axis=0)
+
+
+def rank_changes(measure: Callable[[np.ndarray], Volumes], seen: Volumes) -> list[RankChange]:
+    """The matrices that change rank within the times `seen`. `measure` gives the volumes wherever they bend."""
+    if not seen.shapes:
+        return []
+    times = _first_changes(measure, seen.times, seen.values)
+    if np.isinf(times).all():
+        return []
+    parts = np.split(times, np.cumsum([math.prod(shape) for shape in seen.shapes.values()])[:-1])
+    changes = [
+        RankChange(name, part.reshape(shape)) for (name, shape), part in zip(seen.shapes.items(), parts, strict=True)
+    ]
+    return [change for change in changes if np.isfinite(change.times).any()]

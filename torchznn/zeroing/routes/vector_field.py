@@ -11,10 +11,11 @@ from torch import Tensor
 from torchznn.core.errors import SolverError
 from torchznn.core.jacobians import as_real
 from torchznn.core.linalg import irregular
+from torchznn.core.ode.failures import indices
 from torchznn.core.ode.flow import Flow, Linearization, Settings, Step, by_time
 from torchznn.core.ode.radau import COUPLED_SIZE
 from torchznn.zeroing.assembly import Assembly
-from torchznn.zeroing.error_functions.base import States
+from torchznn.zeroing.error_functions.base import BRANCH_ENDS, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive, Moment, layer_width, newton_slopes
 
@@ -100,12 +101,13 @@ class NetworkFlow(Flow):
     def accept(self, step: Step) -> bool:
         if self._jacobian is not None:
             before, self._orientation = self._orientation, torch.linalg.slogdet(self._jacobian.detach()).sign
-            if before is not None and not torch.equal(before, self._orientation):
-                raise SolverError(
-                    f"Stopped at t = {step.start:.6g}: the Jacobian of the error function turns singular there, so the "
-                    "solution ends or meets another. Start nearer to a solution, or use GNN to pass through.",
-                    step.start,
-                )
+            flipped = None if before is None else before != self._orientation
+            if flipped is not None and self.frozen is not None:
+                flipped &= ~self.frozen
+            if flipped is not None and flipped.any():
+                self._orientation = before
+                reason = f"Stopped at t = {step.start:.6g}: {BRANCH_ENDS}"
+                raise SolverError(reason, step.start, members=indices(flipped))
         # Read just before the step's end, which may be a breakpoint.
         return self._settle(step.end - 2e-14 * max(abs(step.end), 1), step.y, step.end - step.start)
 

@@ -12,13 +12,19 @@ from torchznn.core.ode.collocation.panels import combine
 
 # Symmetry can make the last Legendre coefficient vanish, so the one before it counts too, with this weight.
 _WEIGHT_BEFORE_LAST = 0.25
+# The coefficients are taken to go on falling this many times more slowly, and never to below this share.
+_SAFETY, _FASTEST_FALL = 1.5, 0.15
 # No tolerance is taken below this many roundings, which is what the panel's own arithmetic leaves.
 _LEAST_ROUNDINGS = 16
+# Beyond this many knots, it is they that set the width of the panels, and fewer nodes will do.
+_MANY_KNOTS = 100
 
 
-def degree_for(rtol: float) -> int:
-    """The number of nodes with which a smooth solution costs least."""
+def degree_for(rtol: float, knots: int = 0) -> int:
+    """The number of nodes with which a solution costs least, if it is smooth between so many `knots`."""
     digits = -math.log10(max(rtol, 1e-16))
+    if knots > _MANY_KNOTS:
+        return min(max(round(digits) - 1, 4), 9)
     return min(max(round(digits) + 3, 6), 12)
 
 
@@ -39,15 +45,21 @@ class Tolerance:
         return self.atol + rtol * values.abs().amax(1)
 
     def by_member(self, errors: Tensor, allowance: Tensor) -> Tensor:
-        """The root mean square of `errors` (K, ...) over their allowance, (K, members). 1 is just good enough."""
-        members = math.prod(errors.shape[1 : 1 + self.batch_dims])
-        shares = (errors / allowance).reshape(len(errors), members, -1)
-        return torch.linalg.vector_norm(shares, dim=2) / math.sqrt(shares.shape[2])
+        """The root mean square of `errors` (..., K, *state) over their allowance, (..., K, members). 1 is good enough."""
+        leading, members = errors.ndim - allowance.ndim + 1, math.prod(allowance.shape[1 : 1 + self.batch_dims])
+        shares = (errors / allowance).reshape(*errors.shape[:leading], members, -1)
+        return torch.linalg.vector_norm(shares, dim=-1) / math.sqrt(shares.shape[-1])
 
     def truncation(self, basis: Basis, values: Tensor) -> Tensor:
-        """The error of each panel's polynomial, (K, members), judged by its last Legendre coefficients."""
-        before_last, last = combine(basis.to_legendre[-2:], values - values[:, :1]).abs().unbind(1)
-        return self.by_member(torch.maximum(last, _WEIGHT_BEFORE_LAST * before_last), self.allowance(values))
+        """The error of each panel's polynomial, (K, members): the first Legendre coefficient that it lacks.
+
+        That is foreseen from the last ones and from how fast they fall.
+        """
+        coefficients = combine(basis.to_legendre[-4:], values - values[:, :1]).abs()
+        pairs = torch.maximum(coefficients[:, 1::2], _WEIGHT_BEFORE_LAST * coefficients[:, ::2])
+        earlier, last = self.by_member(pairs.transpose(0, 1), self.allowance(values)).unbind()
+        fall = (last / earlier).sqrt_().nan_to_num_(1)
+        return last * (_SAFETY * fall).clamp_(_FASTEST_FALL, 1)
 
 
 def real_size(state: Tensor, batch_dims: int) -> int:

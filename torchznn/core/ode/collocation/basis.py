@@ -42,11 +42,15 @@ class Basis:
         terms = self.barycentric / distance.where(distance != 0, _NEARLY_ZERO)
         return (terms / terms.sum(-1, keepdim=True)).to(self.integration.dtype)
 
+    @functools.cached_property
+    def host_barycentric(self) -> np.ndarray:
+        return _barycentric(np.concatenate([[0.0], self.nodes]))
+
     def weights_at(self, places: np.ndarray) -> np.ndarray:
         """`weights` on the host, where a few places cost less."""
         points = np.concatenate([[0.0], self.nodes])
         distance = places[..., None] - points
-        terms = _barycentric(points) / np.where(distance != 0, distance, _NEARLY_ZERO)
+        terms = self.host_barycentric / np.where(distance != 0, distance, _NEARLY_ZERO)
         return terms / terms.sum(-1, keepdims=True)
 
 

@@ -6,10 +6,12 @@ Each panel is solved for a zero start and for each unit start. That leaves a rec
 import functools
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchznn.core.linalg import identity
+from torchznn.core.modes import constant, to_numpy
 from torchznn.core.ode.collocation.basis import Basis
 
 
@@ -29,11 +31,19 @@ def product(matrices: Tensor, columns: Tensor) -> Tensor:
     return torch.einsum("...ij,...jk->...ik", matrices, columns)
 
 
+@functools.lru_cache(maxsize=16)
+def _constant_parts(basis: Basis, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """(D ⊗ I)ᵀ over the nodes, and −D ⊗ I from the start to the nodes, for the differentiation matrix D."""
+    slopes = to_numpy(basis.differentiation)[1:]
+    parts = np.kron(slopes[:, 1:].T, np.eye(size)), np.kron(-slopes[:, :1], np.eye(size))
+    return constant(parts[0], dtype, basis.integration.device), constant(parts[1], dtype, basis.integration.device)
+
+
 def panel_matrices(basis: Basis, widths: Tensor, jacobians: Tensor) -> Tensor:
     """D ⊗ I − h·diag(J), (K, *batch, s·N, s·N), for `jacobians` (K, s, *batch, N, N) in panels of `widths` (K,)."""
     count, degree, *batch, size, _ = jacobians.shape
     # Built as the transpose, which is the order in which LAPACK reads it.
-    shared = torch.kron(basis.differentiation[1:, 1:].T.contiguous().to(jacobians.dtype), identity(size, jacobians))
+    shared = _constant_parts(basis, size, jacobians.dtype)[0]
     matrices = shared.expand(count, *batch, -1, -1).clone()
     diagonal = matrices.view(count, *batch, degree, size, degree, size).diagonal(dim1=-4, dim2=-2)
     diagonal -= (widths.view(-1, *[1] * (jacobians.ndim - 1)) * jacobians).mT.movedim(1, -1)
@@ -57,9 +67,7 @@ class DenseSolver:
         self.widths = widths.view(-1, *[1] * (jacobians.ndim - 1))
         self.opens = opens
         self.factors, self.pivots, _ = torch.linalg.lu_factor_ex(panel_matrices(basis, widths, jacobians.detach()))
-        pull = torch.kron(
-            -basis.differentiation[1:, :1].contiguous().to(jacobians.dtype), identity(self.size, jacobians)
-        )
+        pull = _constant_parts(basis, self.size, jacobians.dtype)[1]
         #: (K, *batch, s·N, N), from a panel's start to its nodes.
         self.response = torch.linalg.lu_solve(self.factors, self.pivots, pull.expand(*self.factors.shape[:-1], -1))
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import SolverError
-from torchznn.core.modes import in_forward_mode, to_numpy
+from torchznn.core.guards import first_order_only, is_differentiated
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.collocation.accuracy import Tolerance
 from torchznn.core.ode.collocation.dense import LinearSolver
 from torchznn.core.ode.collocation.panels import Panels, Piecewise
@@ -69,7 +70,7 @@ def correct(
 
 def is_tracked(*tensors: Tensor | None) -> bool:
     """Whether a derivative may be wanted through any of these."""
-    return in_forward_mode() or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors))
+    return any(map(is_differentiated, tensors))
 
 
 def with_gradient(values: Tensor, rates: Tensor, start: Tensor, exact: LinearSolver) -> Tensor:
@@ -77,7 +78,8 @@ def with_gradient(values: Tensor, rates: Tensor, start: Tensor, exact: LinearSol
 
     It is one step of Newton's method, of length zero, with the `exact` Jacobian: the implicit function theorem.
     """
-    return values + exact.solve(rates - rates.detach(), start - start.detach())
+    step = exact.solve(rates - rates.detach(), start - start.detach())
+    return values + first_order_only(step, "A solution by collocation")
 
 
 class IteratedSolver:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torchznn.core.ode.flow import Segment, Settings
+
 # A panel that is this many time constants long resolves a decay, and so does each next one that doubles the time.
 _FIRST_TIME_CONSTANTS = 2.5
 _GRADING = 1.9
@@ -20,12 +22,19 @@ _LEAST_PARTS, _MOST_PARTS = 0.5, 8.0
 _STRETCH = 0.1
 # The width beyond all that was tried follows from this many of the latest panels.
 _RECENT = 4
+# A run has at least this many nodes, since what lies between them is seen only by the survey of the signals.
+_LEAST_NODES = 70
+# With this many nodes to a `max_step`, they lie as close as the stages of a step.
+_NODES_A_STEP = 3
 
 
 def parts_for(errors: np.ndarray, order: float) -> np.ndarray:
     """Into how many parts to cut panels whose `errors`, in tolerances, fall with this power of the width."""
     parts = np.nan_to_num(errors / _AIM, nan=np.inf) ** (1 / order)
-    return parts.clip(_LEAST_PARTS, _MOST_PARTS)
+    # An error may be small by chance, so a panel grows only as far as its neighbours may.
+    padded = np.concatenate([parts[:1], parts, parts[-1:]])
+    neighbours = np.maximum(padded[:-2], padded[2:]).clip(max=1)
+    return np.maximum(parts, neighbours).clip(_LEAST_PARTS, _MOST_PARTS)
 
 
 def graded_edges(length: float, rates: tuple[float, float], widest: float) -> list[float]:
@@ -100,3 +109,15 @@ class Mesh:
         share = (self._marks[later] - edges[-1]) / (self._marks[later] - self._marks[later - 1])
         self._parts = np.concatenate([parts, [share * self._parts[later - 1]], self._parts[later:]])
         self._marks = np.concatenate([edges, self._marks[later:]])
+
+
+def within(times: Sequence[float], start: float, stop: float) -> Sequence[float]:
+    """Those of the increasing `times` that lie between `start` and `stop`."""
+    return times[bisect.bisect_right(times, start) : bisect.bisect_left(times, stop)]
+
+
+def mesh_for(segment: Segment, span: float, settings: Settings, degree: int, rates: tuple[float, float]) -> Mesh:
+    """The mesh for a `segment` of a run that is `span` long."""
+    widest = degree * min(span / _LEAST_NODES, settings.max_step / _NODES_A_STEP)
+    fixed = [time for times in (settings.narrow, settings.knots) for time in within(times, segment.start, segment.stop)]
+    return Mesh(segment.start, segment.stop, widest, rates, fixed)

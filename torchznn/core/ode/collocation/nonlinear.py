@@ -4,12 +4,21 @@ import torch
 from torch import Tensor
 
 from torchznn.core.jacobians import as_real, dense_jacobian, from_real
-from torchznn.core.ode.collocation.accuracy import Tolerance
+from torchznn.core.ode.collocation.accuracy import Tolerance, real_size
+from torchznn.core.ode.collocation.basis import Basis
 from torchznn.core.ode.collocation.dense import DenseSolver, LinearSolver
 from torchznn.core.ode.collocation.iteration import Rate, correct, first_guess, is_tracked, with_gradient
 from torchznn.core.ode.collocation.panels import Panels, Piecewise
 from torchznn.core.ode.collocation.structured import Reshaped
-from torchznn.core.ode.collocation.windows import Attempt
+from torchznn.core.ode.collocation.windows import Attempt, window_for
+
+#: The most real numbers in a member for which a panel's dense matrix is formed.
+MOST_UNKNOWNS = 256
+
+
+def dense_window(state: Tensor, batch_dims: int, basis: Basis) -> int:
+    """How many panels to solve together with a dense matrix for each member."""
+    return window_for(basis.degree**2 * real_size(state, batch_dims) * as_real(state).numel())
 
 
 def solve_nonlinear(

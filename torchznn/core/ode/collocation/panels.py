@@ -18,6 +18,31 @@ def combine(matrix: Tensor, values: Tensor) -> Tensor:
     return from_real(combined.view(*combined.shape[:2], *real.shape[2:]), values)
 
 
+def upload(array: np.ndarray, beside: Tensor) -> Tensor:
+    """The `array` on the device of `beside`, in its own dtype."""
+    return torch.from_numpy(array).to(beside.device)
+
+
+def weights(basis: Basis, places: np.ndarray) -> Tensor:
+    """(..., s + 1), which give a panel's polynomial at the `places` (...) from its values."""
+    return torch.from_numpy(basis.weights_at(places)).to(basis.integration)
+
+
+def interpolate(basis: Basis, values: Tensor, owners: np.ndarray, places: np.ndarray) -> Tensor:
+    """The polynomials with `values` (K, s + 1, ...) at `places` (T,) in the panels `owners`, which do not fall."""
+    if not len(owners):
+        return values[:0, 0]
+    # Each panel's places are cut into groups of one size, so that one batched product serves them all.
+    size = max(1, len(owners) // (owners[-1] - owners[0] + 1))
+    rank = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    opens = rank % size == 0
+    slots = (np.cumsum(opens) - 1) * size + rank % size
+    grouped = np.zeros(int(opens.sum()) * size)
+    grouped[slots] = places
+    results = combine(weights(basis, grouped.reshape(-1, size)), values.index_select(0, upload(owners[opens], values)))
+    return results.flatten(0, 1).index_select(0, upload(slots, values))
+
+
 @dataclass(frozen=True, eq=False)
 class Panels:
     """K panels between `edges` (K + 1,), each with the s nodes of `basis`.
@@ -74,17 +99,13 @@ class Piecewise:
 
     def __call__(self, times: np.ndarray) -> Tensor:
         """The values (T, ...) at increasing times. Outside its panels the function is held constant."""
+        return interpolate(self.panels.basis, self.values, *self.locate(times))
+
+    def pick(self, times: np.ndarray, members: np.ndarray) -> Tensor:
+        """The value of one member at each of any times, where `values` is (K, s + 1, members, ...)."""
         owners, places = self.locate(times)
-        # Each panel's times are cut into groups of one size, so that one batched product serves them all.
-        size = max(1, len(times) // len(self.panels))
-        rank = np.arange(len(times)) - np.searchsorted(owners, owners)
-        opens = rank % size == 0
-        slots = (np.cumsum(opens) - 1) * size + rank % size
-        weights = np.zeros((int(opens.sum()) * size, self.panels.basis.degree + 1))
-        weights[slots] = self.panels.basis.weights_at(places)
-        grouped = torch.from_numpy(weights).to(self.panels.basis.integration).view(-1, size, weights.shape[1])
-        values = combine(grouped, self.values.index_select(0, self._index(owners[opens])))
-        return values.flatten(0, 1).index_select(0, self._index(slots))
+        own = self.values[upload(owners, self.values), :, upload(members, self.values)]
+        return combine(weights(self.panels.basis, places[:, None]), own)[:, 0]
 
     def locate(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The panel of each time, and its place in [0, 1] there."""
@@ -93,15 +114,28 @@ class Piecewise:
         places = (times - edges[owners]) / (edges[owners + 1] - edges[owners])
         return owners, places.clip(0, 1)
 
-    def _index(self, index: np.ndarray) -> Tensor:
-        return torch.from_numpy(index).to(self.values.device)
 
-    def join(self, later: "Piecewise") -> "Piecewise":
-        """This function, continued by one that begins at its `stop`."""
-        edges = np.concatenate([self.panels.edges, later.panels.edges[1:]])
-        return Piecewise(Panels(edges, self.panels.basis), torch.cat([self.values, later.values]))
+@dataclass(frozen=True, eq=False)
+class Patchwork:
+    """Functions of many members, each on panels of its own.
 
-    def since(self, time: float) -> "Piecewise":
-        """Without the panels that end before `time`."""
-        first = int(np.searchsorted(self.panels.edges[1:-1], time))
-        return Piecewise(Panels(self.panels.edges[first:], self.panels.basis), self.values[first:])
+    The P panels are sorted by their `members` and then by their `starts`, and `values` is (P, s + 1, ...).
+    """
+
+    basis: Basis
+    members: np.ndarray
+    starts: np.ndarray
+    widths: np.ndarray
+    values: Tensor
+
+    def locate(self, times: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The panel of each pair of a time and a member, and the time's place in [0, 1] there."""
+        # NumPy sorts complex numbers by their real part first.
+        owners = np.searchsorted(self.members + 1j * self.starts, members + 1j * times, side="right") - 1
+        owners = np.maximum(owners, np.searchsorted(self.members, members))
+        return owners, ((times - self.starts[owners]) / self.widths[owners]).clip(0, 1)
+
+    def pick(self, times: np.ndarray, members: np.ndarray) -> Tensor:
+        """The value of one member at each time."""
+        owners, places = self.locate(times, members)
+        return combine(weights(self.basis, places[:, None]), self.values[upload(owners, self.values)])[:, 0]

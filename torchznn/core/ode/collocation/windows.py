@@ -22,6 +22,8 @@ _PARTS_IF_UNSOLVED = 3.0
 _SPARE_PANELS = 12
 # The patience with misses doubles with this many panels that have passed.
 _PANELS_TO_DOUBLE_PATIENCE = 100
+_NUMBERS_A_WINDOW = 2**22
+_MOST_PANELS_A_WINDOW = 512
 
 
 class Attempt(NamedTuple):
@@ -57,6 +59,28 @@ class Effort:
         allowed_misses = self.patience * (1 + self.passed / _PANELS_TO_DOUBLE_PATIENCE)
         return self.passed + self.failed >= self.most_panels or self.misses > allowed_misses
 
+    def stats(self, basis: Basis) -> dict[str, int]:
+        """What was spent, in the words of a stepping method."""
+        return {
+            "steps": self.passed,
+            "rejected": self.failed,
+            "evaluations": basis.degree * (self.passed + self.failed),
+        }
+
+
+def window_for(numbers_a_panel: int) -> int:
+    """How many panels of this size fit into a window."""
+    return min(max(_NUMBERS_A_WINDOW // numbers_a_panel, 1), _MOST_PANELS_A_WINDOW)
+
+
+def stall_message(time: float, effort: Effort) -> str:
+    """Why `windows` ended at `time`."""
+    if effort.spent:
+        cause = f"the budget of {effort.most_panels:,} panels is spent. Loosen rtol, raise max_steps, or"
+    else:
+        cause = "the panels have shrunk to nothing. The system has a pole there, or a jump; declare its time, or"
+    return f"collocation stopped at t = {time:.6g}: {cause} try method='auto'."
+
 
 def leading(flags: np.ndarray) -> int:
     """How many `flags` are true before the first that is not."""
@@ -83,7 +107,7 @@ def windows(
         parts = parts_for(errors, basis.degree)
         parts[solved:] = 1.0
         if passed < solved and panels.edges[passed] < suspect_until:
-            parts[passed] = parts_for(errors[passed], _ORDER_AT_A_KINK)
+            parts[passed] = parts_for(errors, _ORDER_AT_A_KINK)[passed]
         elif passed == solved < len(panels) and (passed == 0 or not np.isfinite(errors[passed])):
             parts[passed] = _PARTS_IF_UNSOLVED
         mesh.revise(panels.edges, parts)

@@ -6,6 +6,7 @@ every time by inversion. This neither chatters after a finite-time law has settl
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,11 +104,11 @@ class TimeMap:
             above, below = (branch.time(self._origin) for branch in self.branches)
             self._times = torch.where(self._negative, below, above)
 
-    def __call__(self, elapsed: Tensor) -> Tensor:
-        """The errors after times τ that broadcast with the starts."""
-        time = self._times + elapsed
+    def __call__(self, elapsed: Tensor, rows: Any = slice(None)) -> Tensor:
+        """The errors after times τ that broadcast with the starts, or with some `rows` of them."""
+        start, negative, time = self.start[rows], self._negative[rows], self._times[rows] + elapsed
         position = torch.zeros_like(time)
-        for branch, own in zip(self.branches, (~self._negative, self._negative), strict=True):
+        for branch, own in zip(self.branches, (~negative, negative), strict=True):
             own = own.expand(time.shape)
             position = position.masked_scatter(own, branch.position(time[own]))
-        return torch.where(elapsed > 0, self.start * (position - self._origin).exp(), self.start)
+        return torch.where(elapsed > 0, start * (position - self._origin[rows]).exp(), start)

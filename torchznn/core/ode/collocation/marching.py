@@ -1,0 +1,174 @@
+"""Many small systems, each on a clock of its own, so that a kink in one costs the others nothing.
+
+Every round takes one panel for each system that has not arrived, all in one batch. What depends on time comes from
+a table, since the systems need it at different times.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.jacobians import dense_jacobian
+from torchznn.core.modes import to_numpy
+from torchznn.core.ode.collocation.accuracy import Tolerance
+from torchznn.core.ode.collocation.basis import Basis
+from torchznn.core.ode.collocation.dense import DenseSolver, panel_matrices
+from torchznn.core.ode.collocation.iteration import is_tracked, with_gradient
+from torchznn.core.ode.collocation.panels import Patchwork, Piecewise, upload, weights
+
+_MOST_ITERATIONS = 10
+# Newton's method has converged when the correction still to come is this share of the tolerance.
+_SMALL_CORRECTION = 0.3
+# The next panel is planned for this share of the tolerance, within these multiples of the last one's width.
+_AIM = 0.2
+_LEAST_FACTOR, _MOST_FACTOR = 0.15, 3.0
+# A panel fails mostly at a kink, where the error falls only with this power of the width.
+_ORDER_AT_A_KINK = 4.0
+# A panel may be stretched by this factor to end with its cell of the table.
+_STRETCH = 1.15
+# A panel shorter than this share of the time holds only rounding error.
+_FINEST = 1e-14
+
+
+class SmallSystem(ABC):
+    """y' = rate(inputs, y), for `inputs` (A, s, I) and states (A, s, N) of A members at s nodes."""
+
+    @abstractmethod
+    def rate(self, inputs: Tensor, y: Tensor) -> Tensor:
+        """(A, s, N)."""
+
+    @abstractmethod
+    def linearize(self, inputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The rate, and its Jacobian (A, s, N, N)."""
+
+    def step(
+        self, inputs: Tensor, y: Tensor, correction: Tensor, linear: tuple[Tensor, Tensor], inertia: Tensor
+    ) -> Tensor:
+        """Where Newton's method goes from `y`, at which `linear` holds the rate and its Jacobian.
+
+        `inertia` is about the slope that a unit change at a node makes.
+        """
+        return y + correction
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A `table` (K, d + 1, C) of functions of time, and the `columns` (members, I) of it that each member reads."""
+
+    table: Piecewise
+    columns: Tensor
+
+    def at(self, members: np.ndarray, cells: np.ndarray, times: np.ndarray) -> Tensor:
+        """(A, s, I) at the `times` (A, s), each row of which lies in one of the table's panels, its cell."""
+        edges, values = self.table.panels.edges, self.table.values
+        places = (times - edges[cells, None]) / (edges[cells + 1] - edges[cells])[:, None]
+        own = values[upload(cells, values)[:, None], :, self.columns[upload(members, values)]]
+        return weights(self.table.panels.basis, places) @ own.mT
+
+
+@dataclass
+class Front:
+    """How far the members have come: their `states` (members, N), and the `widths` that they will try next."""
+
+    states: Tensor
+    widths: np.ndarray
+    rounds: int = 0
+
+
+def march(
+    system: SmallSystem, inputs: Inputs, front: Front, basis: Basis, tolerance: Tolerance, most_rounds: int
+) -> tuple[Patchwork, Front] | None:
+    """The solution across the table and the front at its end; None if a member stalls or the rounds run out."""
+    edges = inputs.table.panels.edges
+    count = len(front.widths)
+    states, planned, rounds = front.states.detach().clone(), front.widths.copy(), front.rounds
+    slopes = torch.zeros_like(states)
+    now, cells = np.full(count, edges[0]), np.zeros(count, dtype=np.int64)
+    kept: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
+    with torch.no_grad():
+        while len(members := np.flatnonzero(cells < len(edges) - 1)):
+            rounds += 1
+            starts, cell, index = now[members], cells[members], upload(members, states)
+            if rounds > most_rounds or (planned[members] < _FINEST * np.abs(starts) + 1e-100).any():
+                return None
+            ends = _ends(starts, planned[members], edges[cell + 1])
+            widths = ends - starts
+            own = inputs.at(members, cell, starts[:, None] + widths[:, None] * basis.nodes).detach()
+            values, errors = _panel(system, own, states[index], slopes[index], widths, basis, tolerance)
+
+            passed = errors <= 1
+            factors = (_AIM / np.maximum(errors, 1e-30)) ** (1 / np.where(passed, basis.degree, _ORDER_AT_A_KINK))
+            # A panel that was cut short by its cell says nothing against the width that was planned.
+            floor = np.where(passed & (factors > 1), planned[members], 0)
+            planned[members] = np.maximum(widths * factors.clip(_LEAST_FACTOR, _MOST_FACTOR), floor)
+
+            moved, rows = members[passed], upload(np.flatnonzero(passed), states)
+            values, index = values[rows], index[rows]
+            now[moved] = ends[passed]
+            cells[moved] += ends[passed] == edges[cell[passed] + 1]
+            states[index] = values[:, -1]
+            slopes[index] = (basis.differentiation[-1] @ values) / upload(widths[passed, None], states)
+            kept.append((moved, cell[passed], starts[passed], widths[passed], values))
+    members, cells, starts, widths = (np.concatenate([record[part] for record in kept]) for part in range(4))
+    order = np.argsort(members, kind="stable")
+    values = torch.cat([record[4] for record in kept])[upload(order, states)]
+    solution = Patchwork(basis, members[order], starts[order], widths[order], values)
+    solution = _with_gradient(system, inputs, solution, cells[order], front.states)
+    last = np.searchsorted(solution.members, np.arange(count), side="right") - 1
+    return solution, Front(solution.values[upload(last, states), -1], planned, rounds)
+
+
+def _ends(starts: np.ndarray, widths: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return np.where(limits - starts <= _STRETCH * widths, limits, starts + widths)
+
+
+def _panel(
+    system: SmallSystem,
+    inputs: Tensor,
+    starts: Tensor,
+    slopes: Tensor,
+    widths: np.ndarray,
+    basis: Basis,
+    tolerance: Tolerance,
+) -> tuple[Tensor, np.ndarray]:
+    """One panel for each member by Newton's method: the values (A, s + 1, N), and the errors in tolerances."""
+    lengths = upload(widths, starts)
+    spans, starts = lengths[:, None, None], starts[:, None]
+    y = starts + spans * basis.points[1:, None] * slopes[:, None]
+    differentiation, inertia = basis.differentiation[1:, 1:], basis.degree / spans
+    previous = np.zeros(len(widths))
+    for _ in range(_MOST_ITERATIONS):
+        rate, jacobian = system.linearize(inputs, y)
+        defect = spans * rate - differentiation @ (y - starts)
+        matrices = panel_matrices(basis, lengths, jacobian)
+        correction = torch.linalg.solve_ex(matrices, defect.flatten(1)).result.view(y.shape)
+        y = system.step(inputs, y, correction, (rate, jacobian), inertia)
+        sizes = to_numpy((correction.abs().amax(1) / tolerance.allowance(y)).amax(1))
+        to_come = sizes * (sizes / np.maximum(previous, sizes + 1e-100))
+        if not (to_come > _SMALL_CORRECTION).any():
+            break
+        previous = sizes
+    values = torch.cat([starts, y], 1)
+    errors = to_numpy(tolerance.truncation(basis, values)[:, 0])
+    return values, np.where((to_come <= _SMALL_CORRECTION) & np.isfinite(errors), errors, math.inf)
+
+
+def _with_gradient(
+    system: SmallSystem, inputs: Inputs, solution: Patchwork, cells: np.ndarray, start: Tensor
+) -> Patchwork:
+    basis, members, starts, widths, values = (getattr(solution, name) for name in Patchwork.__dataclass_fields__)
+    times = starts[:, None] + widths[:, None] * basis.nodes
+    if not is_tracked(start, system.rate(inputs.at(members[:1], cells[:1], times[:1]), values[:1, 1:])):
+        return solution
+    own = inputs.at(members, cells, times)
+    opens = upload(np.diff(members, prepend=-1) != 0, values)
+    jacobians = dense_jacobian(lambda y: system.rate(own.detach(), y), values[:, 1:], 2)
+    solver = DenseSolver(basis, upload(widths, values), jacobians, opens)
+    first = start[upload(members, values)] * opens[:, None]
+    rates = system.rate(own, values[:, 1:])
+    values = with_gradient(values[..., None], rates[..., None], first[..., None], solver)[..., 0]
+    return Patchwork(basis, members, starts, widths, values)

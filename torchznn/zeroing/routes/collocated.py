@@ -1,0 +1,120 @@
+"""The network's own field by collocation. Where that stalls, at a kink or a pole, stepping goes on from there."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.jacobians import as_real
+from torchznn.core.ode.collocation.accuracy import Tolerance, degree_for
+from torchznn.core.ode.collocation.affine import MOST_DIRECT_SIZE
+from torchznn.core.ode.collocation.basis import radau_basis
+from torchznn.core.ode.collocation.mesh import mesh_for
+from torchznn.core.ode.collocation.method import METHOD
+from torchznn.core.ode.collocation.nonlinear import MOST_UNKNOWNS
+from torchznn.core.ode.collocation.windows import Effort, stall_message, windows
+from torchznn.core.ode.flow import Segment, Settings
+from torchznn.zeroing.assembly import Assembly
+from torchznn.zeroing.error_functions.base import States
+from torchznn.zeroing.error_functions.coefficients import Coefficients
+from torchznn.zeroing.problems.base import chunks
+from torchznn.zeroing.routes.base import NotApplicable
+from torchznn.zeroing.routes.panel_solver import NetworkPanels, is_small_or_structured
+from torchznn.zeroing.routes.rank_check import Volumes, joined, rank_changes, volumes
+from torchznn.zeroing.routes.stepping import POLE_MARGIN, Stepping
+from torchznn.zeroing.routes.vector_field import NetworkFlow
+
+# After this many windows with a miss, stepping is the cheaper way on.
+_PATIENCE = 16
+# The slope of an activation at zero is read at this error.
+_SMALL_ERROR = 1e-6
+
+
+class Collocated(Stepping):
+    """It first runs through unchecked, since the factorisations at its nodes are what the check on rank needs."""
+
+    @staticmethod
+    def suits(assembly: Assembly, settings: Settings) -> bool:
+        """A steep law needs stepping to hold the errors that have settled."""
+        return assembly.law.elementwise and not assembly.law.steep and assembly.problem.vectorized
+
+    @property
+    def named(self) -> bool:
+        return self.settings.method == METHOD
+
+    @property
+    def stepping_method(self) -> str:
+        return "auto"
+
+    def cross(self, segment: Segment, start: States) -> States | NotApplicable:
+        head, y = self.fix_ranks(segment), self.assembly.pack(start)
+        if not is_small_or_structured(self.assembly, y, head, MOST_UNKNOWNS if self.named else MOST_DIRECT_SIZE):
+            return NotApplicable(f"More than {MOST_UNKNOWNS} unknowns are coupled, with no structure to use.")
+        seen = [volumes(head, np.array([segment.first]))]
+        self.rates = self._decay_rates(head, start)
+        now, y = self._collocate(segment, segment.start, segment.stop, y, seen)
+        if now < segment.stop:
+            return self.cross_checked(segment, now, y, bool(seen[0].shapes))
+        if not self.assembly.problem.constant:
+            for change in rank_changes(self.volumes, joined(seen)):
+                self.report_rank_change(change, True, POLE_MARGIN * (change.times.min() - segment.start))
+        return self.assembly.unpack(y)
+
+    def advance(self, segment: Segment, now: float, stop: float, y: Tensor) -> Tensor:
+        """After a stall, collocation is worth another try only once the member that caused it has failed."""
+        if self.failures and now < stop:
+            now, y = self._collocate(segment, now, stop, y, [])
+        if now == stop:
+            self._measure_start(segment, now, y)
+            return y
+        if self.named:
+            self._measure_start(segment, now, y)
+            self.failures.add(True, now, stall_message(now, self.effort))
+            return y
+        y = super().advance(segment, now, stop, y)
+        if self.effort.passed:
+            self.stats["method"] = f"{METHOD} + {self.stats['method'].removeprefix(f'{METHOD} + ')}"
+        return y
+
+    def _measure_start(self, segment: Segment, now: float, y: Tensor) -> None:
+        if len(outputs := self.outputs(segment, now)):
+            self.measure(outputs, y.expand(len(outputs), *y.shape))
+
+    def _collocate(
+        self, segment: Segment, now: float, stop: float, y: Tensor, seen: list[Volumes]
+    ) -> tuple[float, Tensor]:
+        """Go from `now` toward `stop`, and return the time and the state reached. The nodes' volumes go into `seen`."""
+        settings = self.settings
+        tolerance = Tolerance(settings.rtol, self.atol, len(self.batch))
+        basis = radau_basis(degree_for(settings.rtol, len(settings.knots)), y.real.dtype, y.device)
+        flow = NetworkFlow(self.assembly, y, self.ranks, settings)
+        flow.freeze(self.failures.mask, y.device)
+        solver = NetworkPanels(flow, segment, tolerance)
+        rest = Segment(now, stop, segment.first, segment.last)
+        mesh = mesh_for(rest, self.span, settings, basis.degree, self.rates if now == segment.start else (0.0, 0.0))
+        budget = max(settings.max_steps - self.stats.get("steps", 0), 1)
+        self.effort = Effort(solver.window(y, basis), budget, math.inf if self.named else _PATIENCE)
+        for stretch in windows(solver, y, mesh, basis, tolerance, self.effort):
+            now, y = stretch.stop, stretch.last
+            seen.append(solver.seen.first(len(stretch.panels.times)))
+            outputs = self.outputs(segment, now)
+            for chunk in chunks(len(outputs), self.size):
+                self.measure(outputs[chunk], stretch(outputs[chunk]))
+            self.report_progress(now)
+        self.count({"method": METHOD, **self.effort.stats(basis)})
+        return now, y
+
+    @torch.no_grad()
+    def _decay_rates(self, head: Coefficients, start: States) -> tuple[float, float]:
+        """About the slowest and the fastest rate at the start, by which the first panels are graded."""
+        law, function = self.assembly.law, self.assembly.error_functions[-1]
+        states = {name: state.detach()[None] for name, state in start.items()}
+        gains: Any = law.gains(head.t, torch.float64)
+        fastest = float(gains.max()) * function.stiffness(head, states)
+        if law.linear:
+            slowest = 1.0 if function.zeroing else function.slowest_rate
+            return (float(gains.min()) * slowest if law.order == 0 else 0.0), fastest
+        errors = torch.cat([as_real(function.error(head, states)).flatten(), gains.new_full((1,), _SMALL_ERROR)])
+        return 0.0, fastest * float((law.activate(errors) / errors).nan_to_num(0, 0, 0).max())

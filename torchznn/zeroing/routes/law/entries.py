@@ -1,0 +1,147 @@
+"""A nonlinear, elementwise law, with a clock for each entry: its kinks come at other times for each of them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.jacobians import as_real
+from torchznn.core.linalg import identity
+from torchznn.core.ode.collocation.accuracy import Tolerance, degree_for
+from torchznn.core.ode.collocation.marching import Front, Inputs, SmallSystem, march
+from torchznn.core.ode.collocation.panels import Patchwork, upload
+from torchznn.core.ode.collocation.table import tabulate
+from torchznn.core.ode.collocation.windows import Effort, window_for
+from torchznn.zeroing.laws.law import Law, Moment, layer_width
+from torchznn.zeroing.routes.law.run import LawRun, Piece, Way, basis_for
+
+_DEGREE = 8
+_TABLE_PATIENCE = 40
+# The table of the gain and the noise gets this share of the relative tolerance.
+_TABLE_TOLERANCE = 0.1
+# An entry takes about this many panels for each of the table, and at most the second number.
+_USUAL_PANELS, _MOST_PANELS = 16, 400
+# A steep activation is a straight line within this share of the layer that stepping needs, and is solved to that.
+_LAYER_SHARE = 0.1
+# Slopes come from differences over this share of a state, and over this share of the layer at least.
+_NUDGE, _LEAST_NUDGE = 1e-7, 1e-2
+# Newton's method treats a root as one of at least this power, and goes at most this many times as far as usual.
+_LEAST_POWER, _FARTHEST = 0.05, 8.0
+
+
+class _Entry(SmallSystem):
+    """One real entry of the error with the law's own states. Its inputs are the time, the gain and the noise."""
+
+    def __init__(self, run: LawRun, layer: float, state: Tensor) -> None:
+        self.run, self.layer = run, layer
+        size = state.shape[-1]
+        self.nudges = identity(size + 1, state)[:, None, None, 1:]
+
+    def rate(self, inputs: Tensor, y: Tensor) -> Tensor:
+        return self.run.rate(Moment(*inputs.unbind(-1)), y, self.layer)
+
+    def linearize(self, inputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        steps = y.abs().mul_(_NUDGE).add_(_LEAST_NUDGE * self.layer)
+        rates = self.rate(inputs, torch.addcmul(y, self.nudges, steps))
+        return rates[0], (rates[1:] - rates[0]).movedim(0, -1) / steps[..., None, :]
+
+    def step(
+        self, inputs: Tensor, y: Tensor, correction: Tensor, linear: tuple[Tensor, Tensor], inertia: Tensor
+    ) -> Tensor:
+        """Newton's method circles around the zero of a root. So it runs on G = inertia·e + γF(e), taken as a power."""
+        plain = y + correction
+        if not self.run.law.steep:
+            return plain
+        error, rate, slope = y[..., :1], linear[0][..., :1], linear[1][..., 0, :1]
+        at_zero = inputs[..., 2:]
+        if y.shape[-1] > 1:
+            at_zero = at_zero + (linear[1][..., 0, 1:] * y[..., 1:]).sum(-1, keepdim=True)
+        power = ((inertia - slope) * error / (inertia * error + at_zero - rate)).clamp_(_LEAST_POWER, 1)
+        ratio = 1 + power * correction[..., :1] / error
+        size = (error.abs() * ratio.abs() ** power.reciprocal()).minimum(_FARTHEST * plain[..., :1].abs())
+        moved = torch.where(error.abs() > self.layer, size.copysign(error * ratio), plain[..., :1])
+        return moved if y.shape[-1] == 1 else torch.cat([moved, plain[..., 1:]], -1)
+
+
+@dataclass
+class _Entries:
+    """A `Patchwork` of real entries, as a piece of states shaped `like` (members, r, c, 1 + order)."""
+
+    patchwork: Patchwork
+    stop: float
+    like: Tensor
+
+    def __call__(self, times: np.ndarray) -> Tensor:
+        members = np.arange(len(self.like))
+        return self.pick(times.repeat(len(members)), np.tile(members, len(times))).unflatten(0, (len(times), -1))
+
+    def pick(self, times: np.ndarray, members: np.ndarray) -> Tensor:
+        each = as_real(self.like[0, ..., 0]).numel()
+        entries = self.patchwork.pick(times.repeat(each), (members[:, None] * each + np.arange(each)).ravel())
+        entries = entries.to(self.like.real.dtype)
+        if self.like.is_complex():
+            entries = torch.complex(entries[0::2], entries[1::2])
+        return entries.view(len(times), *self.like.shape[1:])
+
+
+class OwnClocks(Way):
+    """Each real entry marches through a table of the gain and the noise, in float64."""
+
+    @staticmethod
+    def suits(law: Law) -> bool:
+        # An entry knows its gain and its noise, but not its place in a batch of other constants.
+        return law.elementwise and law.integral_gain.ndim == law.double_integral_gain.ndim == 0
+
+    def __init__(self, run: LawRun, start: float, state: Tensor) -> None:
+        super().__init__(run, start, state)
+        settings = run.settings
+        real = as_real(state).mT if state.is_complex() else state
+        entries = real.reshape(-1, state.shape[-1]).double()
+        layer = _LAYER_SHARE * layer_width(settings)
+        self.system = _Entry(run, layer, entries)
+        self.tolerance = Tolerance(settings.rtol, layer if run.law.steep else settings.atol, 1)
+        self.basis = basis_for(min(_DEGREE, degree_for(settings.rtol, len(settings.knots))), entries)
+
+        first = run.moment(np.array([start]), state)
+        self.columns = self._columns(first)
+        gain: Any = first.gain
+        self.front = Front(entries, np.full(len(entries), 1 / max(float(gain.detach().max()), 1 / run.span)))
+        rtol = max(_TABLE_TOLERANCE * settings.rtol, 16 * torch.finfo(state.dtype).eps)
+        basis = basis_for(degree_for(rtol, len(settings.knots)), entries)
+        window = window_for(_USUAL_PANELS * self.basis.degree * entries.numel())
+        effort = Effort(window, settings.max_steps, _TABLE_PATIENCE)
+        self.tables = tabulate(self._inputs, run.mesh(start, basis), basis, Tolerance(rtol, settings.atol, 1), effort)
+
+    def _parts(self, moment: Moment) -> list[Tensor]:
+        """The time, the gain and the noise, each shaped to broadcast with the real entries (T, ...)."""
+        gain: Any = moment.gain
+        parts = [moment.t.view(-1, *[1] * (gain.ndim - 1)), gain, 0 * gain if moment.noise is None else moment.noise]
+        if self.state.is_complex():
+            return [parts[0][..., None], gain[..., None], as_real(parts[2].to(self.state.dtype))]
+        return parts
+
+    def _inputs(self, times: np.ndarray) -> Tensor:
+        return torch.cat([part.flatten(1).double() for part in self._parts(self.run.moment(times, self.state))], 1)
+
+    def _columns(self, moment: Moment) -> Tensor:
+        """Which three columns of the table each entry reads."""
+        shape, first, columns = as_real(self.state[..., 0]).shape, 0, []
+        for part in self._parts(moment):
+            count = math.prod(part.shape[1:])
+            columns.append(np.broadcast_to(first + np.arange(count).reshape(part.shape[1:]), shape).ravel())
+            first += count
+        return upload(np.stack(columns, 1), self.state)
+
+    def advance(self, wanted: float) -> Piece | None:
+        if (table := next(self.tables, None)) is None:
+            return None
+        most_rounds = min(self.front.rounds + _MOST_PANELS * len(table.panels), self.run.settings.max_steps)
+        marched = march(self.system, Inputs(table, self.columns), self.front, self.basis, self.tolerance, most_rounds)
+        if marched is None:
+            return None
+        self.run.evaluations += self.basis.degree * (marched[1].rounds - self.front.rounds)
+        patchwork, self.front = marched
+        return _Entries(patchwork, table.stop, self.state.reshape(-1, *self.state.shape[-3:]))

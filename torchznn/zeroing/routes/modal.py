@@ -1,0 +1,43 @@
+"""Constant coefficients under the linear law, for networks that descend: each mode decays at its own rate."""
+
+import torch
+
+from torchznn.core.ode.flow import Segment, Settings, by_time
+from torchznn.zeroing.assembly import Assembly
+from torchznn.zeroing.error_functions.base import Modes, States
+from torchznn.zeroing.problems.base import chunks
+from torchznn.zeroing.problems.descent import Descent
+from torchznn.zeroing.routes.base import NotApplicable, Route
+
+
+class Modal(Route):
+    @staticmethod
+    def suits(assembly: Assembly, settings: Settings) -> bool:
+        problem, law = assembly.problem, assembly.law
+        fixed = problem.constant and law.proportional and law.steady
+        # Eigenvectors have no gradient where eigenvalues repeat.
+        learnable = torch.is_grad_enabled() and any(
+            x.requires_grad for x in [*problem.parameters(), *problem.buffers()]
+        )
+        return fixed and assembly.has_modes and not assembly.error_functions[-1].zeroing and not learnable
+
+    def cross(self, segment: Segment, start: States) -> States | NotApplicable:
+        """Each output comes straight from the run's start."""
+        assembly, (function,) = self.assembly, self.assembly.error_functions
+        c = self.fix_ranks(segment)
+        modes = function.modes(by_time(function.prepare(c), 1)[0])
+        if not isinstance(modes, Modes):
+            return NotApplicable("The modes are not known.")
+        first, rates = self.start["Y"], modes.rates.double().clamp(min=1e-150)
+        # GNN may never come near an ill-conditioned solution, so its way is measured from its first gradient.
+        descends = isinstance(function, Descent)
+        way = function.error(c, self.start) if descends else first - assembly.problem.direct(c)
+        outputs = self.outputs(segment)
+        for chunk in chunks(len(outputs), self.size):
+            c = self.coefficients(outputs[chunk])
+            elapsed = (c.t - self.times[0]).view(-1, *[1] * first.ndim)
+            share = torch.expm1(-elapsed * assembly.law.gain.to(elapsed)[..., None, None] * rates)
+            states = first + modes.scale((share / rates if descends else share).to(modes.rates.dtype), way)
+            self.measurements.add(c, {"Y": states})
+        self.stats["method"] = "closed form"
+        return start

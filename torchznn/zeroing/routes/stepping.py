@@ -1,0 +1,89 @@
+"""The network's own field under a stepping method: the reference, the fallback, and what a named method does."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.errors import SolverError
+from torchznn.core.ode.adaptive import integrate
+from torchznn.core.ode.flow import Segment, Settings
+from torchznn.zeroing.assembly import Assembly
+from torchznn.zeroing.error_functions.base import States
+from torchznn.zeroing.problems.base import chunks
+from torchznn.zeroing.routes.base import NotApplicable, Route
+from torchznn.zeroing.routes.rank_check import RankChange, rank_changes, watch_times
+from torchznn.zeroing.routes.vector_field import NetworkFlow
+
+#: Within this share of the way to a pole the steps shrink without end, and the state has lost its accuracy.
+POLE_MARGIN = 1e-6
+
+
+class Stepping(Route):
+    """A member whose matrix changes rank is taken to its last output before that, and stands still from there."""
+
+    @staticmethod
+    def suits(assembly: Assembly, settings: Settings) -> bool:
+        return True
+
+    def cross(self, segment: Segment, start: States) -> States | NotApplicable:
+        watched = bool(self.fix_ranks(segment).factors)
+        return self.cross_checked(segment, segment.start, self.assembly.pack(start), watched)
+
+    def cross_checked(self, segment: Segment, now: float, y: Tensor, watched: bool) -> States:
+        """Find the changes of rank in the whole segment, then go on from `now` as far as they let each member."""
+        changes: list[RankChange] = []
+        if watched and not self.assembly.problem.constant:
+            changes = rank_changes(self.volumes, self.volumes(watch_times(segment, np.zeros(0), self.settings)))
+        last_outputs = np.full(self.batch, np.inf)
+        for change in changes:
+            last_outputs = np.minimum(last_outputs, self._last_output_before(change.times, segment, now))
+        for stop in np.unique(np.minimum(last_outputs, segment.stop)).tolist():
+            y = self.advance(segment, now, stop, y)
+            now = stop
+            for change in changes:
+                self.report_rank_change(change, last_outputs <= stop, POLE_MARGIN * (stop - segment.start))
+            if self.failures.mask.all():
+                break
+        return self.assembly.unpack(y)
+
+    def _last_output_before(self, times: np.ndarray, segment: Segment, now: float) -> np.ndarray:
+        trusted = segment.start + (1 - POLE_MARGIN) * (times - segment.start)
+        last = self.times[np.maximum(np.searchsorted(self.times, trusted) - 1, 0)]
+        return np.where(np.isfinite(times), np.maximum(last, now), np.inf)
+
+    def advance(self, segment: Segment, now: float, stop: float, y: Tensor) -> Tensor:
+        """Measure the outputs from `now` to `stop`, and return the packed state there."""
+        outputs = self.outputs(segment, stop)
+        times = np.unique(np.concatenate([[now, stop], outputs]))
+        settings = self.settings_for(
+            stop - now,
+            method=self.stepping_method,
+            max_steps=max(self.settings.max_steps - self.stats.get("steps", 0), 1),
+            progress=self.settings.progress and (lambda share: self.report_progress(now + share * (stop - now))),
+        )
+        flow = NetworkFlow(self.assembly, y, self.ranks, self.settings)
+        try:
+            states, stats = integrate(flow, y, torch.from_numpy(times).to(y.device), settings, self.failures)
+            self.count(stats)
+        except SolverError as error:
+            states = error.partial
+            self.failures.add(True, now if error.time is None else error.time, str(error))
+        first = int(np.searchsorted(times, outputs[0])) if len(outputs) else len(times)
+        measured = states[first : first + len(outputs)]
+        for chunk in chunks(len(measured), self.size):
+            self.measure(outputs[chunk], measured[chunk])
+        return states[-1]
+
+    @property
+    def stepping_method(self) -> str:
+        return self.settings.method
+
+    def measure(self, times: np.ndarray, states: Tensor) -> None:
+        self.measurements.add(self.coefficients(times), self.assembly.unpack(states))
+
+    def count(self, stats: dict[str, Any]) -> None:
+        """Add the statistics of one stretch to those of the run."""
+        for name, value in stats.items():
+            self.stats[name] = value + self.stats.get(name, 0) if isinstance(value, int) else value
