@@ -70,6 +70,14 @@ class Custom(Law):
     def pure(self) -> bool:
         return self._separable and self.noise is None
 
+    @property
+    def activates(self) -> bool:
+        return self._separable
+
+    @property
+    def shares_constants(self) -> bool:
+        return not any(value.ndim for value in self._values().values())
+
     def batch_shape(self) -> tuple[int, ...]:
         return broadcast_batches(**{name: x.shape for name, x in ({"gain": self.gain} | self._values()).items()})
 

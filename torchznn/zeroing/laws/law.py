@@ -137,6 +137,16 @@ class Law(nn.Module):
         """Whether the law is E' = −γ(t)E."""
         return self.pure and self.linear and not self.adaptive
 
+    @property
+    def activates(self) -> bool:
+        """Whether all that is nonlinear in the law is one term −γF(E), with F as `activate` gives it."""
+        return True
+
+    @property
+    def shares_constants(self) -> bool:
+        """Whether the members of a batch differ at most in their gain and their noise."""
+        return self.integral_gain.ndim == self.double_integral_gain.ndim == 0
+
     def on(self, error_shape: tuple[int, ...], like: Tensor, noise: Any = None) -> "Law":
         """A law with the same parameters for one network's error, with this `noise` if any is given."""
         law = copy.copy(self)

@@ -30,6 +30,10 @@ _LEAST_FACTOR, _MOST_FACTOR = 0.15, 3.0
 _ORDER_AT_A_KINK = 4.0
 # A panel may be stretched by this factor to end with its cell of the table.
 _STRETCH = 1.15
+# A kink within this share of a panel's start is the one that the panel before it has landed on.
+_JUST_PASSED = 0.01
+# One beyond this share is too near the end to be the cause of a failure.
+_NEARLY_THERE = 0.9999
 # A panel shorter than this share of the time holds only rounding error.
 _FINEST = 1e-14
 
@@ -53,6 +57,10 @@ class SmallSystem(ABC):
         `inertia` is about the slope that a unit change at a node makes.
         """
         return y + correction
+
+    def switch(self, y: Tensor) -> Tensor | None:
+        """A number for each state (..., N) that passes through zero where the rate has a kink, if one is known."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ def march(
     states, planned, rounds = front.states.detach().clone(), front.widths.copy(), front.rounds
     slopes = torch.zeros_like(states)
     now, cells = np.full(count, edges[0]), np.zeros(count, dtype=np.int64)
+    kinks = np.full(count, math.inf)
     kept: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
     with torch.no_grad():
         while len(members := np.flatnonzero(cells < len(edges) - 1)):
@@ -95,16 +104,18 @@ def march(
             starts, cell, index = now[members], cells[members], upload(members, states)
             if rounds > most_rounds or (planned[members] < _FINEST * np.abs(starts) + 1e-100).any():
                 return None
-            ends = _ends(starts, planned[members], edges[cell + 1])
+            ends = _ends(starts, planned[members], np.minimum(edges[cell + 1], kinks[members]))
             widths = ends - starts
             own = inputs.at(members, cell, starts[:, None] + widths[:, None] * basis.nodes).detach()
             values, errors = _panel(system, own, states[index], slopes[index], widths, basis, tolerance)
 
             passed = errors <= 1
-            factors = (_AIM / np.maximum(errors, 1e-30)) ** (1 / np.where(passed, basis.degree, _ORDER_AT_A_KINK))
-            # A panel that was cut short by its cell says nothing against the width that was planned.
-            floor = np.where(passed & (factors > 1), planned[members], 0)
-            planned[members] = np.maximum(widths * factors.clip(_LEAST_FACTOR, _MOST_FACTOR), floor)
+            # A panel that fails across a kink is tried again up to it, since either side may be smooth.
+            places = _kinks(system, basis, values, ~passed)
+            found = places < 1
+            kinks[members[found]] = (starts + places * widths)[found]
+            kinks[members[passed & (ends == kinks[members])]] = math.inf
+            planned[members] = np.where(found, planned[members], _next_widths(planned[members], widths, errors, basis))
 
             moved, rows = members[passed], upload(np.flatnonzero(passed), states)
             values, index = values[rows], index[rows]
@@ -124,6 +135,24 @@ def march(
 
 def _ends(starts: np.ndarray, widths: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.where(limits - starts <= _STRETCH * widths, limits, starts + widths)
+
+
+def _next_widths(planned: np.ndarray, widths: np.ndarray, errors: np.ndarray, basis: Basis) -> np.ndarray:
+    factors = (_AIM / np.maximum(errors, 1e-30)) ** (1 / np.where(errors <= 1, basis.degree, _ORDER_AT_A_KINK))
+    # A good panel that was cut short says nothing against the width that was planned.
+    floor = np.where(factors > 1, planned, 0)
+    return np.maximum(widths * factors.clip(_LEAST_FACTOR, _MOST_FACTOR), floor)
+
+
+def _kinks(system: SmallSystem, basis: Basis, values: Tensor, failed: np.ndarray) -> np.ndarray:
+    """The place of the first kink in each panel that `failed`, as a share of its width; 1 where none is seen."""
+    if not failed.any() or (switch := system.switch(values)) is None:
+        return np.ones(len(failed))
+    signs, points = to_numpy(switch.nan_to_num()), np.concatenate([[0.0], basis.nodes])
+    before, after = signs[:, :-1], signs[:, 1:]
+    crosses = failed[:, None] & (np.sign(before) * np.sign(after) < 0)
+    places = points[:-1] + np.diff(points) * before / np.where(crosses, before - after, math.inf)
+    return np.where(crosses & (places > _JUST_PASSED) & (places < _NEARLY_THERE), places, 1).min(1)
 
 
 def _panel(

@@ -45,15 +45,18 @@ class _Entry(SmallSystem):
 
     def linearize(self, inputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         steps = y.abs().mul_(_NUDGE).add_(_LEAST_NUDGE * self.layer)
-        rates = self.rate(inputs, torch.addcmul(y, self.nudges, steps))
+        rates = self.rate(inputs[None], torch.addcmul(y, self.nudges, steps))
         return rates[0], (rates[1:] - rates[0]).movedim(0, -1) / steps[..., None, :]
+
+    def switch(self, y: Tensor) -> Tensor | None:
+        return self.run.law.activate(y[..., 0]) if self.run.law.steep and self.run.law.activates else None
 
     def step(
         self, inputs: Tensor, y: Tensor, correction: Tensor, linear: tuple[Tensor, Tensor], inertia: Tensor
     ) -> Tensor:
         """Newton's method circles around the zero of a root. So it runs on G = inertia·e + γF(e), taken as a power."""
         plain = y + correction
-        if not self.run.law.steep:
+        if not (self.run.law.steep and self.run.law.activates):
             return plain
         error, rate, slope = y[..., :1], linear[0][..., :1], linear[1][..., 0, :1]
         at_zero = inputs[..., 2:]
@@ -93,7 +96,7 @@ class OwnClocks(Way):
     @staticmethod
     def suits(law: Law) -> bool:
         # An entry knows its gain and its noise, but not its place in a batch of other constants.
-        return law.elementwise and law.integral_gain.ndim == law.double_integral_gain.ndim == 0
+        return law.elementwise and law.shares_constants
 
     def __init__(self, run: LawRun, start: float, state: Tensor) -> None:
         super().__init__(run, start, state)
