@@ -1,7 +1,9 @@
 """Working under torch's ambient modes: the transforms of `torch.func`, forward mode and inference mode."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar
 
@@ -13,6 +15,23 @@ from torch.autograd import forward_ad
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
+
+
+_PURE = contextvars.ContextVar("pure", default=False)
+
+
+@contextlib.contextmanager
+def pure_mode(active: bool = True) -> Iterator[None]:
+    """Within it nothing is read back to the host: checks on values are left out, and no method is chosen by them."""
+    token = _PURE.set(active)
+    try:
+        yield
+    finally:
+        _PURE.reset(token)
+
+
+def is_pure() -> bool:
+    return _PURE.get()
 
 
 def transforming() -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
+from torchznn.core.modes import is_pure, pure_mode, transforming
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.solve import System
 from torchznn.core.results.solution import Solution
@@ -147,21 +148,41 @@ class Network(System, ABC):
         return self._public({name: state[0].contiguous() for name, state in states.items()})
 
     def forward(self, t: Any, state: Any) -> Any:
-        """The state's derivative at the time `t`."""
+        """The state's derivative at the time `t`.
+
+        Under `torch.vmap` and `torch.func`, and on an accelerator, it reads nothing back to the host. What would be
+        refused otherwise, such as a time outside the samples, is NaN then.
+        """
         states = self._held(state)
         y = states["Y"]
         if not y.is_complex() and self.problem.placement(y)[0].is_complex:
             raise InputError("The problem is complex but the state is real; get it from model.initial_state.")
         if not y.is_floating_point() and not y.is_complex():
             raise InputError(f"The state has dtype {y.dtype}; get it from model.initial_state.")
-        time = as_tensor(t, "t", torch.float64, y.device, finite=False).detach().reshape(1)
-        for signal in signals_of(self):
-            if math.isfinite(signal.span[1]):
-                signal.require_span(float(time), float(time), _OVERSHOOT)
+        time = as_tensor(t, "t", torch.float64, y.device, finite=False).reshape(1)
         if (batch := self.batch_shape(state=y.shape[:-2])) != y.shape[:-2]:
             raise InputError(f"The state must have the batch dimensions {batch}; get it from model.initial_state.")
-        flow = NetworkFlow(self.assembly, states["Y"])
-        return self._public(flow.rates(flow.frames(time)[0], states))
+        # On the CPU a look at the values costs nothing, and buys the checks and the cheapest factorisation.
+        with pure_mode(transforming() or not y.is_cpu):
+            outside = self._outside_samples(time)
+            flow = NetworkFlow(self.assembly, y)
+            rates = flow.rates(flow.frames(time)[0], states)
+        if outside is not None:
+            rates = {name: rate.masked_fill(outside, math.nan) for name, rate in rates.items()}
+        return self._public(rates)
+
+    def _outside_samples(self, time: Tensor) -> Tensor | None:
+        """Refuse a time that lies well outside a signal's samples, or in pure mode say whether it does."""
+        sampled = [signal for signal in signals_of(self) if math.isfinite(signal.span[1])]
+        if not is_pure():
+            for signal in sampled:
+                signal.require_span(float(time.detach()), float(time.detach()), _OVERSHOOT)
+        if not (sampled and is_pure()):
+            return None
+        spans = [signal.span for signal in sampled]
+        first = max(start - _OVERSHOOT * (stop - start) for start, stop in spans)
+        last = min(stop + _OVERSHOOT * (stop - start) for start, stop in spans)
+        return (time[0] < first) | (time[0] > last)
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
         return run_network(self.assembly, self._held(state), t, settings)

@@ -132,11 +132,16 @@ def test_a_gain_that_depends_on_each_members_norm(gain, method):
         assert gap(sol.y[:, member, 0], expected) < 1e-6
 
 
-def test_a_gain_with_a_pole_gives_the_solution_so_far():
+def test_a_gain_with_a_pole_takes_the_error_to_zero():
+    y = scalar([1.0], grid(1.0, 11), gain="2/abs(0.55 - t)")
+    assert gap(y.flatten(), (1 - grid(1.0, 11) / 0.55).clamp(min=0) ** 2) < 1e-7
+
+
+def test_a_law_that_blows_up_gives_the_solution_so_far():
     with pytest.raises(tz.SolverError) as caught:
-        scalar([1.0], grid(1.0, 11), gain="2/abs(0.55 - t)")
+        scalar([1.0], grid(1.0, 11), gain=1 / 0.55, activation=lambda e: -e * e)
     assert caught.value.time == pytest.approx(0.55, abs=1e-4)
-    assert gap(caught.value.partial.y[:, 0, 0], (1 - grid(0.5, 6) / 0.55) ** 2) < 1e-7
+    assert gap(caught.value.partial.y[:, 0, 0], 1 / (1 - grid(0.5, 6) / 0.55)) < 1e-5
 
 
 def test_integral_terms_remove_constants_and_ramps():

@@ -200,10 +200,10 @@ def test_gnn_on_an_equation():
 @pytest.mark.parametrize(
     "law", [{}, {"activation": tz.activations.SignBiPower()}, {"integral_gain": 9.0, "noise": "t"}]
 )
-def test_newtons_method_sharpens_the_integrated_trajectory(law):
+def test_continuation_gives_the_integrated_trajectory(law):
     model, t = tz.ZNN(tz.Equation(lambda t, x: x**3 + x.flip(0) / 4 - 2 - t.sin(), 2), 3.0, **law), grid(3.0, 31)
     guided, plain = tz.solve(model, [1.0, 2.0], t), tz.solve(model, [1.0, 2.0], t, method="dopri5")
-    assert guided.stats["method"] == "dopri5 + Newton"
+    assert guided.stats["method"] == "continuation"
     assert gap(guided.y, plain.y) < 3e-7
 
 

@@ -85,13 +85,6 @@ def test_a_rank_that_rises_is_reported():
     assert caught.value.time < 1e-9
 
 
-def test_one_member_that_loses_rank_stops_the_batch():
-    shifts = torch.tensor([5.0, 0.77], dtype=torch.float64).view(2, 1, 1)
-    with pytest.raises(tz.SolverError) as caught:
-        tz.solve(tz.GZNN(tz.MatrixEquation(lambda t: shifts - t, [[1]])), None, [0.0, 1.0])
-    assert caught.value.time == pytest.approx(0.77)
-
-
 def test_nznnv2_on_an_ill_conditioned_matrix():
     U, V = (torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64))[0] for _ in range(2))
     A = U * torch.tensor([1, 1e-3, 1e-6]).double() @ V

@@ -50,7 +50,7 @@ def test_a_rank_deficient_example_agrees_with_the_kronecker_form(name):
     y0, t = np.tile([1.0, 2.0], (4, 1)), grid(0.6)
     expected = kronecker.trajectory(name, coefficients, y0, t.numpy(), lambda E: -10 * E)
     sol = tz.solve(getattr(tz, name)(configured("glme4")), y0, t)
-    assert sol.stats["method"] == "dopri5"
+    assert sol.stats["method"] == "collocation"
     assert gap(sol.y, expected) < 1e-7 * np.abs(expected).max()
 
 

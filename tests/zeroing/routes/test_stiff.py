@@ -50,35 +50,35 @@ def test_imrnn_at_a_fastest_rate_of_1e8(activation, moving):
     assert gap(sol.y[1:], torch.linalg.pinv(problem.A(sol.t[1:]))) < (2e-6 if moving else 1e-8)
 
 
-def test_a_stiff_nonlinear_transient_matches_scipy():
+@pytest.mark.parametrize("method", ["collocation", "radau"])
+def test_a_stiff_nonlinear_transient_matches_scipy(method):
     gram, F = (A.T @ A).numpy(), lambda e: e + e**3
     boost = np.linalg.solve(gram, np.linalg.matrix_power(gram @ gram + 2 * np.eye(2), 4))
     t = torch.tensor([0, 1e-4, 1e-2, 0.1, 20.0], dtype=torch.float64)
     rate = lambda t, x: (-boost @ F(gram @ x.reshape(2, 3) - A.T.numpy())).ravel()  # noqa: E731
     expected = solve_ivp(rate, (0, 20), np.ones(6), "LSODA", t.numpy(), rtol=1e-11, atol=1e-13).y.T
-    sol = tz.solve(tz.IMRNN(tz.Pseudoinverse(A), 1.0, 2.0, 4, activation=F), np.ones((2, 3)), t)
-    assert sol.stats["method"] == "radau"
+    sol = tz.solve(tz.IMRNN(tz.Pseudoinverse(A), 1.0, 2.0, 4, activation=F), np.ones((2, 3)), t, method=method)
     assert gap(sol.y.flatten(1), expected) < 1e-7
 
 
 @pytest.mark.parametrize("size", [(3, 2, 2, 3), (14, 12, 9, 10)], ids=["dense", "structured"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-def test_gnn_at_gain_1e6_lags_by_the_predicted_amount(size, dtype):
+@pytest.mark.parametrize("method", ["collocation", "radau"])
+def test_gnn_at_gain_1e6_lags_by_the_predicted_amount(size, dtype, method):
     m, n, k, h = size
     problem = tz.MatrixEquation(*(wave(*tame(*shape, dtype)) for shape in ((m, n), (m, h), (k, h))))
-    sol = tz.solve(tz.GNN(problem, 1e6), None, grid(4.0, 41))
+    sol = tz.solve(tz.GNN(problem, 1e6), None, grid(4.0, 41), method=method)
     t = sol.t[1:]
     a, c, speed = problem.A(t), problem.C(t), (problem.solution(t + 1e-5) - problem.solution(t - 1e-5)) / 2e-5
-    assert sol.stats["method"] == "radau"
     assert sol.stats["evaluations"] < 12_000
     assert gap(sol.y[1:], problem.solution(t) - (a.mH @ a).inverse() @ speed @ (c @ c.mH).inverse() / 1e6) < 3e-8
 
 
 @pytest.mark.parametrize(("name", "example"), [("GZNN", "glme5"), ("DZNN", "glme4")])
-def test_high_gains_on_problems_that_must_be_integrated(name, example):
+@pytest.mark.parametrize("method", ["collocation", "radau"])
+def test_high_gains_on_problems_that_must_be_integrated(name, example, method):
     problem = configured(example)
-    sol = tz.solve(getattr(tz, name)(problem, 1e5), None, grid(2.0))
-    assert sol.stats["method"].startswith("radau")
+    sol = tz.solve(getattr(tz, name)(problem, 1e5), None, grid(2.0), method=method)
     assert gap(sol.y[1:], problem.solution(sol.t[1:])) < 1e-6
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchznn.core.linalg.basics import frobenius, gram, identity, left_inverse
 from torchznn.core.linalg.elimination import eliminate, is_graded
 from torchznn.core.linalg.regularized import regularized_pinv
-from torchznn.core.modes import in_forward_mode, transforming
+from torchznn.core.modes import in_forward_mode, is_pure, transforming
 
 # In float64 the normal equations lose at most four digits below this squared condition number.
 _WELL_CONDITIONED = 1e4
@@ -63,6 +63,7 @@ class Factor:
         target: Tensor | None = None,
         pure: bool = False,
     ) -> None:
+        pure = pure or is_pure()
         self.matrix, self.wide = matrix, matrix.shape[-2] < matrix.shape[-1]
         self._size, self._target, self._pure = min(matrix.shape[-2:]), target, pure
         self._eps = max(eps, torch.finfo(matrix.dtype).eps)

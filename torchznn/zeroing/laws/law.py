@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
+from torchznn.core.modes import is_pure
 from torchznn.core.ode.flow import Settings, by_time
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
@@ -48,7 +49,7 @@ def _takes_norm(gain: Any) -> bool:
 
 
 def require_gain(value: Tensor, name: str, *, zero: bool, t: Tensor | None = None) -> None:
-    if not value.ndim and 0 < value.item() < math.inf:
+    if is_pure() or (not value.ndim and 0 < value.item() < math.inf):
         return
     good = value.isfinite() & (value >= 0 if zero else value > 0)
     if not good.all():
@@ -268,7 +269,8 @@ class Law(nn.Module):
         if self.noise is None:
             return Moment(t, gains, None)
         values = cast(self.noise.values(t), dtype)
-        self.noise.require_finite(t, values)
+        if not is_pure():
+            self.noise.require_finite(t, values)
         if len(error_shape) != 2:
             shape = torch.broadcast_shapes(self.noise.shape, error_shape)
             values = values.view(len(t), *[1] * (len(shape) - len(self.noise.shape)), *self.noise.shape)

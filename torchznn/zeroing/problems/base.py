@@ -13,6 +13,7 @@ from torch import Tensor
 from torchznn.core.derivatives import difference_rate
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius
+from torchznn.core.modes import is_pure
 from torchznn.core.ode.collocation.affine import Term
 from torchznn.core.signals.base import Signal, jets, values_of
 from torchznn.core.signals.convert import as_signal
@@ -147,7 +148,7 @@ class Problem(KeepsComplex, ABC):
         raw, values, derivatives = {}, {}, {}
         for name, signal in signals.items():
             value, rate = (signal.values(t[:1]), None) if signal.constant else next(found)
-            if not cmath.isfinite((value if rate is None else value + rate).sum().item()):
+            if not is_pure() and not cmath.isfinite((value if rate is None else value + rate).sum().item()):
                 signal.require_finite(t, value)
                 # Autograd gives 0·∞ where a root meets a flat stretch.
                 rate = (

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor, irregular
+from torchznn.core.modes import is_pure
 from torchznn.core.signals.base import Constant, signals_called
 from torchznn.core.tensors import as_tensor
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
@@ -48,7 +49,7 @@ class _Implicit(ErrorFunction):
         super().__init__(problem.state_shape, problem.error_shape)
         self.is_residual = type(problem).mismatch is Equation.mismatch
         self.problem = problem
-        self.rank: Tensor | None = None
+        self.rank: int | None = None
         self.regular = False
 
     def check(self, c: Coefficients, states: States) -> None:
@@ -67,7 +68,7 @@ class _Implicit(ErrorFunction):
                         f"The Jacobian of the error function is singular at the start, t = {c.t[0]:.6g}, so the law "
                         "does not say where to go. Give another y0."
                     )
-        self.rank = factor.rank.max() if (factor.rank == factor.rank.max()).all() else None
+        self.rank = int(factor.rank.max()) if (factor.rank == factor.rank.max()).all() else None
         self.regular = factor.full and jacobian.shape[-2] <= jacobian.shape[-1]
 
     def error(self, c: Coefficients, states: States) -> Tensor:
@@ -89,7 +90,13 @@ class _Implicit(ErrorFunction):
         error, jacobian, drift = self.problem.error.linearize(_each_member(frame.t, y) if frame.t.ndim else frame.t, y)
         push = as_real(drive(error) - drift).reshape(*jacobian.shape[:-1], 1)
         if self.regular and jacobian.shape[-2] == jacobian.shape[-1]:
-            rate, drive.jacobian = torch.linalg.solve_ex(jacobian, push).result, jacobian
+            drive.jacobian = jacobian
+            # Under nested transforms the derivatives of linalg.solve are wrong.
+            rate = (
+                torch.linalg.inv_ex(jacobian).inverse @ push
+                if is_pure()
+                else torch.linalg.solve_ex(jacobian, push).result
+            )
         else:
             rate = Factor(jacobian, self.rank).pinv @ push
         return from_real(rate.reshape(as_real(y).shape), y)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import frobenius
-from torchznn.core.ode.collocation.affine import Term
+from torchznn.core.modes import is_pure
+from torchznn.core.ode.collocation.affine import Term, kronecker
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.zeroing.error_functions.base import ErrorFunction, Gram, States
@@ -22,6 +23,8 @@ from torchznn.zeroing.problems.base import Problem, size_of
 
 OPERATOR = "The map X -> AX + XB"
 _REFINEMENTS = 4
+# In pure mode, so many unknowns are solved for as one linear system.
+_KRONECKER_SIZE = 256
 
 
 def _diagonalise(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,10 +60,16 @@ class _Eigenbases(NamedTuple):
     inverse_V: Tensor
     reciprocals: Tensor
 
+    def divide(self, target: Tensor) -> Tensor:
+        """X with AX + XB = target, as accurately as the eigenvectors allow."""
+        modes = self.reciprocals * (self.inverse_U @ target.to(self.U.dtype) @ self.V)
+        x = self.U @ modes @ self.inverse_V
+        return (x if target.is_complex() else x.real).to(target.dtype)
+
 
 class _Frame(NamedTuple):
     matrices: Matrices
-    bases: _Eigenbases
+    bases: Any
 
 
 class _Spectra:
@@ -80,18 +89,31 @@ class _Spectra:
         self.rank = None
 
 
+def _solve_unseen(A: Tensor, B: Tensor, bases: Any, target: Tensor) -> Tensor:
+    """As `_solve`, with no look at the values. Without `bases` it inverts the Kronecker sum."""
+    if bases is None:
+        operator = kronecker(Term(A, None), target) + kronecker(Term(None, B), target)
+        return (torch.linalg.inv_ex(operator).inverse @ target.flatten(-2)[..., None]).view(target.shape)
+    x = torch.zeros_like(target)
+    for _ in range(_REFINEMENTS):
+        x = x + bases.divide(target - A @ x - x @ B)
+    # Eigenvectors fail near a defective matrix, and then nothing else may be tried.
+    trusted = frobenius(target - A @ x - x @ B) <= torch.finfo(A.dtype).eps ** 0.5 * frobenius(target)
+    return x.where(trusted[..., None, None], math.nan)
+
+
 def _solve(A: Tensor, B: Tensor, bases: _Eigenbases, target: Tensor) -> Tensor:
     """X with AX + XB = target, refined until rounding error.
 
     The refinement repairs the error of the eigenvectors, and carries the gradient.
     """
-    U, inverse_U, V, inverse_V, reciprocals = bases
+    if is_pure():
+        return _solve_unseen(A, B, bases, target)
     eps = torch.finfo(A.dtype).eps
     scale = (frobenius(A) + frobenius(B)).detach()
     x, residual = None, target
     for iteration in range(_REFINEMENTS):
-        change = U @ (reciprocals * (inverse_U @ residual.to(U.dtype) @ V)) @ inverse_V
-        change = (change if target.is_complex() else change.real).to(target.dtype)
+        change = bases.divide(residual)
         x = change if x is None else x + change
         residual = target - A @ x - x @ B
         rough = ~(frobenius(residual.detach()) <= 8 * eps * scale * frobenius(x.detach()))
@@ -134,7 +156,8 @@ class _SylvesterError(ErrorFunction):
         return c["A"] @ states["Y"] + states["Y"] @ c["B"] - c["C"]
 
     def prepare(self, c: Coefficients) -> _Frame:
-        return _Frame(Matrices.of(c), self._spectra(c).bases)
+        small = is_pure() and math.prod(self.shape) <= _KRONECKER_SIZE
+        return _Frame(Matrices.of(c), None if small else self._spectra(c).bases)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         (A, B, C, dA, dB, dC), X = frame.matrices, states["Y"]

@@ -13,6 +13,7 @@ from torchznn.core.derivatives import difference_rate, exact_jets, has_other_lea
 from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import identity
+from torchznn.core.modes import in_forward_mode, is_differentiated, transforming
 from torchznn.core.signals.function import FullPrecision, mode_matters, probe_times
 from torchznn.core.tensors import as_tensor, own_dtype
 from torchznn.zeroing.problems.base import matrix_shape
@@ -140,7 +141,9 @@ class UserFunction:
         batch, members = y.shape[:-2], y.reshape(-1, y.shape[-2] * y.shape[-1])
         eps = torch.finfo(y.dtype).eps
         drift: Tensor | None = None
-        if self.visible and t.ndim and not drifting and not torch.is_grad_enabled():
+        if transforming() or in_forward_mode() or is_differentiated(t):
+            error, jacobian, drift = self._transformed(t, members)
+        elif self.visible and t.ndim and not drifting and not torch.is_grad_enabled():
             error, jacobian = self._batched_backward(t, members)
         elif self.visible:
             error, jacobian, drift = self._backward(t, members, drifting)
@@ -161,6 +164,23 @@ class UserFunction:
             drift = difference_rate(functools.partial(self._around, members), t[None], eps)[0]
         shape = (*batch, *matrix_shape(self.error_shape))
         return error.reshape(shape), jacobian.reshape(*batch, *jacobian.shape[-2:]), drift.reshape(shape)
+
+    def _transformed(self, t: Tensor, members: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """By `torch.func`, which composes with its own transforms and follows the time too."""
+        if self.visible != "ty":
+            raise InputError(
+                "The error function is not pure torch, so it has no derivative by the time and torch.func cannot "
+                "transform it. Write it with torch operations."
+            )
+
+        def real_error(time: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+            error = self._call(time, from_real(real, members).view(self.shape)).to(members.dtype).reshape(-1)
+            return as_real(error), error
+
+        differentiate = torch.func.jacrev(real_error, (0, 1), has_aux=True)
+        (drift, jacobian), error = torch.vmap(differentiate)(t.expand(len(members)), as_real(members))
+        jacobian = jacobian.reshape(len(members), drift[0].numel(), -1)
+        return error, jacobian, from_real(drift.to(jacobian.dtype), members)
 
     def _batched_backward(self, t: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
         """For members that each have their own time: one forward pass, and a backward pass mapped over the rows."""

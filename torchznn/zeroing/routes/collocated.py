@@ -116,5 +116,7 @@ class Collocated(Stepping):
         if law.linear:
             slowest = 1.0 if function.zeroing else function.slowest_rate
             return (float(gains.min()) * slowest if law.order == 0 else 0.0), fastest
+        if not law.activates:
+            return 0.0, fastest
         errors = torch.cat([as_real(function.error(head, states)).flatten(), gains.new_full((1,), _SMALL_ERROR)])
         return 0.0, fastest * float((law.activate(errors) / errors).nan_to_num(0, 0, 0).max())

@@ -56,7 +56,7 @@ class LinearMap(NamedTuple):
         return (shape[-2] if self.mixes_rows else 1) * (shape[-1] if self.mixes_columns else 1)
 
 
-def _kronecker(term: Term, like: Tensor) -> Tensor:
+def kronecker(term: Term, like: Tensor) -> Tensor:
     """The term's matrix on Y's entries, taken row by row."""
     rows, columns = like.shape[-2:]
     left = identity(rows, like) if term.left is None else term.left
@@ -81,7 +81,7 @@ def direct_solver(panels: Panels, linear: LinearMap, like: Tensor) -> LinearSolv
     if not linear.mixes_rows:
         solver = solver_of([right.mT for _, right in linear.terms if right is not None])
         return Reshaped(solver, lambda y: y.mT, lambda y: y.mT)
-    solver = solver_of([_kronecker(term, like) for term in linear.terms])
+    solver = solver_of([kronecker(term, like) for term in linear.terms])
     return Reshaped(solver, lambda y: y.flatten(-2)[..., None], lambda y: y[..., 0].unflatten(-1, like.shape[-2:]))
 
 

@@ -27,6 +27,8 @@ class Affine(Way):
     def __init__(self, run: LawRun, start: float, state: Tensor) -> None:
         super().__init__(run, start, state)
         settings, self.batch_dims = run.settings, state.ndim - 3
+        #: The batch of the law's own constants.
+        self.laws = np.broadcast_shapes(run.law.batch_shape(), (1,) * self.batch_dims)
         self.tolerance = Tolerance(settings.rtol, settings.atol, self.batch_dims)
         basis = basis_for(degree_for(settings.rtol, len(settings.knots)), state)
         effort = Effort(window_for(_COPIES * basis.degree * state.numel()), settings.max_steps, _PATIENCE)
@@ -42,7 +44,7 @@ class Affine(Way):
     def _matrix(self, moment: Moment) -> Tensor:
         """(T, *batch, 1 + order, 1 + order), from the rates of zero and of the unit states."""
         size = self.state.shape[-1]
-        probes = identity(size + 1, self.state)[:, 1:].expand(len(moment.t), *[1] * (self.batch_dims + 1), -1, -1)
+        probes = identity(size + 1, self.state)[:, 1:].expand(len(moment.t), *self.laws, 1, -1, -1)
         rates = self.run.rate(moment._replace(noise=None), probes)[..., 0, :, :]
         return (rates[..., 1:, :] - rates[..., :1, :]).mT
 
@@ -54,7 +56,7 @@ class Affine(Way):
 
     def _solve(self, panels: Panels, start: Tensor, guess: Piecewise | None) -> Attempt:
         moment = self.run.moment(panels.times, start)
-        rest = start.new_zeros(len(moment.t), *[1] * (self.batch_dims + 2), self.state.shape[-1])
+        rest = start.new_zeros(len(moment.t), *self.laws, 1, 1, self.state.shape[-1])
         forcing = self.run.rate(moment, rest)
         if forcing.shape[-3:-1] != (1, 1):
             forcing = forcing.expand(*forcing.shape[:-3], *self.state.shape[-3:])
