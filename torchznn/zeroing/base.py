@@ -10,15 +10,17 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.modes import is_pure, pure_mode, transforming
+from torchznn.core.ode.field import FullTime, field_traces
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.solve import System
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import signals_of
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, broadcast_batches
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
-from torchznn.zeroing.laws.law import Law, chosen_law
-from torchznn.zeroing.problems.base import Problem
+from torchznn.zeroing.laws.law import Drive, Law, chosen_law
+from torchznn.zeroing.problems.base import Problem, matrix_shape
 from torchznn.zeroing.routes.choice import run_network
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
@@ -183,6 +185,22 @@ class Network(System, ABC):
         first = max(start - _OVERSHOOT * (stop - start) for start, stop in spans)
         last = min(stop + _OVERSHOOT * (stop - start) for start, stop in spans)
         return (time[0] < first) | (time[0] > last)
+
+    def time_dependence(self, state: Any, t0: float) -> list[Trace]:
+        """The user's functions of the time and something else: an error function, a gain's rule, a law."""
+        states = self._held(state)
+        y = states["Y"].detach()
+        traces = self.problem.time_dependence(y.reshape(-1, *y.shape[-2:])[0], t0)
+        if not self.law.timed:
+            return traces
+        shape = (*self.law.batch_shape(), *matrix_shape(self.error_shape))
+
+        def law(t: Tensor, parts: Tensor) -> Tensor:
+            with pure_mode():
+                drive = Drive(self.law, self.law.moments(t.double()[None], y.real.dtype)[0], parts[1:].unbind())
+                return torch.stack([drive.feedback(parts[0]), *drive.state_rates])
+
+        return traces + field_traces(FullTime(law), y.new_ones(1 + self.law.order, *shape), t0)
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
         return run_network(self.assembly, self._held(state), t, settings)

@@ -146,7 +146,7 @@ def test_the_method_by_name_and_under_odeint(name):
     model, t = getattr(tz, name)(configured("glme2")), grid(2.0)
     exact, named = tz.solve(model, None, t), tz.solve(model, None, t, method="collocation")
     assert named.stats["method"] == "collocation" and gap(named.y, exact.y) < 1e-7
-    states = torchdiffeq.odeint(model, model.initial_state(), t, method="collocation")
+    states = torchdiffeq.odeint(model, model.initial_state(), t, method="collocation", rtol=1e-8)
     assert gap(states if name == "GZNN" else states[0], exact.y) < 1e-6
 
 

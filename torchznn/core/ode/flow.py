@@ -41,6 +41,8 @@ class Settings:
     knots: tuple[float, ...] = ()
     #: Increasing times at which a signal that was surveyed is unbounded.
     poles: tuple[float, ...] = ()
+    #: Increasing times that resolve the signals where they change fast, for a check that must see all of them.
+    sharp: tuple[float, ...] = ()
     #: False if the search for jumps ran out. Then `breakpoints` is not complete, and `narrow` has every output time.
     surveyed: bool = True
     progress: Callable[[float], None] | None = None

@@ -18,6 +18,8 @@ _BATCHED_BUDGET = 8_000_000
 _LOOKS_IN_A_PULSE = 1.618
 # So many jumps make a train of pulses, of which there may be more than were seen.
 _TRAIN = 8
+# A resolved panel below this share of the run shows a fast change.
+_SHORT = 0.03
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Survey:
     narrow: tuple[float, ...]
     knots: tuple[float, ...]
     poles: tuple[float, ...]
+    sharp: tuple[float, ...]
     surveyed: bool
 
 
@@ -56,8 +59,15 @@ def survey(
         narrow=tuple(sorted(narrow.union(found.narrow))),
         knots=tuple(sorted(knots)),
         poles=tuple(found.poles),
+        sharp=_sharp(found.nodes, stop - start),
         surveyed=found.complete,
     )
+
+
+def _sharp(nodes: np.ndarray, span: float) -> tuple[float, ...]:
+    """Every other node of the panels that had to be short."""
+    short = nodes[nodes[:, -1] - nodes[:, 0] < _SHORT * span]
+    return tuple(np.unique(short[:, 1::2]).tolist())
 
 
 def _search(traces: Sequence[Trace], times: np.ndarray, jumps: set[float], kinks: set[float]) -> Scan:
@@ -85,5 +95,5 @@ def _search(traces: Sequence[Trace], times: np.ndarray, jumps: set[float], kinks
         looked = spacing
         panels = first_panels(start, stop, jumps.union(found.jumps), kinks)
         more = scan(total, panels, np.arange(start, stop, spacing), effort)
-        found = Scan(found.jumps + more.jumps, found.poles, found.narrow + more.narrow, more.complete)
+        found = Scan(found.jumps + more.jumps, found.poles, found.narrow + more.narrow, more.complete, more.nodes)
     return found

@@ -71,6 +71,10 @@ class Custom(Law):
         return self._separable and self.noise is None
 
     @property
+    def timed(self) -> bool:
+        return self._timed
+
+    @property
     def activates(self) -> bool:
         return self._separable
 

@@ -139,6 +139,11 @@ class Law(nn.Module):
         return self.pure and self.linear and not self.adaptive
 
     @property
+    def timed(self) -> bool:
+        """Whether it depends on time in other ways than through its signals."""
+        return self.adaptive
+
+    @property
     def activates(self) -> bool:
         """Whether all that is nonlinear in the law is one term −γF(E), with F as `activate` gives it."""
         return True

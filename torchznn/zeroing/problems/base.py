@@ -18,6 +18,7 @@ from torchznn.core.ode.collocation.affine import Term
 from torchznn.core.signals.base import Signal, jets, values_of
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.signals.sampled import Sampled
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import KeepsComplex, Rows, as_tensor, broadcast_batches, placement
 from torchznn.zeroing.error_functions.base import ErrorFunction, Gram, Modes
 from torchznn.zeroing.error_functions.coefficients import Coefficients
@@ -209,6 +210,10 @@ class Problem(KeepsComplex, ABC):
     def start(self, c: Coefficients, like: Tensor) -> Tensor:
         """The default start."""
         return like.new_zeros(matrix_shape(self.state_shape))
+
+    def time_dependence(self, y: Tensor, t0: float) -> list[Trace]:
+        """What depends on time beyond the signals, near one member's state `y`."""
+        return []
 
     def check(self, c: Coefficients) -> None:
         """Refuse coefficients for which the problem has no meaning."""

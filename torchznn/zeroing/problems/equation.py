@@ -10,8 +10,10 @@ from torch import Tensor
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import Factor, irregular
-from torchznn.core.modes import is_pure
+from torchznn.core.modes import is_pure, no_autocast
+from torchznn.core.ode.field import generic_state
 from torchznn.core.signals.base import Constant, signals_called
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
@@ -129,6 +131,7 @@ class Equation(Problem):
     5.0
     """
 
+    @no_autocast
     def __init__(
         self,
         function: Callable[..., Any],
@@ -183,6 +186,14 @@ class Equation(Problem):
         if self.error.narrow and self.default_start.dtype == torch.float32:
             dtype = torch.complex64 if dtype.is_complex else torch.float32
         return dtype, device
+
+    def time_dependence(self, y: Tensor, t0: float) -> list[Trace]:
+        point = generic_state(lambda t, y: self.error.many(t, y[None]), y.new_full((), t0, dtype=torch.float64), y)
+
+        def values(t: Tensor) -> Tensor:
+            return self.error.many(t, point.expand(len(t), *y.shape))
+
+        return [Trace(values, torch.finfo(y.dtype).eps, math.prod(self.error_shape), self.vectorized, y.device)]
 
     def gather(self, y0: Any, t0: Any) -> Any:
         if self.unknowns and isinstance(y0, tuple) and len(y0) == len(self.parts) and not self._is_whole_state(y0):

@@ -14,7 +14,7 @@ from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import identity
 from torchznn.core.modes import in_forward_mode, is_differentiated, transforming
-from torchznn.core.signals.function import FullPrecision, mode_matters, probe_times
+from torchznn.core.signals.function import FullPrecision, devices, mode_matters, probe_times
 from torchznn.core.tensors import as_tensor, own_dtype
 from torchznn.zeroing.problems.base import matrix_shape
 
@@ -34,13 +34,12 @@ class UserFunction:
 
     def __init__(self, function: Callable[[Any, Any], Any], shape: tuple[int, ...], y: Tensor, start: Any) -> None:
         self.function, self.shape = function, shape
-        self._widen = self._numpy = False
+        self._widen = self._numpy = self._full_time = False
         self._probe(y, start)
 
     def _probe(self, y: Tensor, start: Any) -> None:
         """Find the dtype and device in which the function works, and what autograd can see of it."""
         failures: list[Exception] = []
-        devices = [y.device, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
         reals = [own_dtype(start) or torch.float64, torch.float32]
         dtypes = (
             [dtype.to_complex() for dtype in reals] if y.is_complex() else [*reals, *(x.to_complex() for x in reals)]
@@ -48,7 +47,7 @@ class UserFunction:
         trials = (
             (time + 0.0137 * width, device, dtype)
             for time, width in probe_times(failures)
-            for device in devices
+            for device in dict.fromkeys([y.device, *devices()])
             for dtype in dtypes
         )
         for time, device, dtype in trials:
@@ -69,6 +68,7 @@ class UserFunction:
                 self.dtype, self.device = torch.promote_types(dtype, error.dtype), device
                 self.adaptable = own_dtype(start) is None and self._follows_state(t, point)
                 self._classify(t, point.to(self.dtype))
+                self._try_full_time(t, point)
                 return
         failure = failures[0]
         if isinstance(failure, TorchZNNError):
@@ -77,6 +77,17 @@ class UserFunction:
             f"The error function fails for a time and a y of shape {self.shape}: {failure!r}. "
             "If it is not defined at the default start, give start=."
         ) from failure
+
+    def _try_full_time(self, t: Tensor, y: Tensor) -> None:
+        """A float32 unknown gets float64 times, unless the function refuses that mix."""
+        narrow = y.to(torch.complex64 if self.dtype.is_complex else torch.float32)[None]
+        self._full_time = True
+        try:
+            with torch.no_grad():
+                self.many(t, narrow)
+                self.many(t[None], narrow)
+        except Exception:
+            self._full_time = False
 
     def _follows_state(self, t: Tensor, y: Tensor) -> bool:
         with contextlib.suppress(Exception):
@@ -104,7 +115,8 @@ class UserFunction:
     def _call(self, t: Tensor, y: Tensor) -> Tensor:
         with FullPrecision() if self._widen else contextlib.nullcontext():
             # A copy, in case the function works in place.
-            arguments = (float(t), y.numpy(force=True).copy()) if self._numpy else (t.to(y.real.dtype), y.clone())
+            time = t if self._full_time else t.to(y.real.dtype)
+            arguments = (float(t), y.numpy(force=True).copy()) if self._numpy else (time, y.clone())
             error = self.function(*arguments)
         return error if isinstance(error, Tensor) else as_tensor(error, "The error", finite=False)
 
@@ -134,7 +146,7 @@ class UserFunction:
             errors = torch.vmap(self._call, (0 if t.ndim else None, 0))(t, y)
         else:
             errors = torch.stack([self._call_or_nan(*pair) for pair in zip(t.expand(len(y)), y, strict=True)])
-        return errors.to(y.dtype).reshape(len(y), -1)
+        return errors.to(y.device, y.dtype).reshape(len(y), -1)
 
     def linearize(self, t: Tensor, y: Tensor, drifting: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """E, its real Jacobian (*batch, M, N) and ∂E/∂t, for unknowns (*batch, r, c) at one time, or at one each."""

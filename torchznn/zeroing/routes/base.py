@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.linalg import frobenius
+from torchznn.core.ode.collocation.mesh import within
 from torchznn.core.ode.failures import Failures
 from torchznn.core.ode.flow import Segment, Settings, segments
 from torchznn.zeroing.assembly import Assembly
@@ -19,7 +21,10 @@ from torchznn.zeroing.error_functions.base import States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.measure import Measurements
-from torchznn.zeroing.routes.rank_check import RankChange, Volumes, joined, volumes
+from torchznn.zeroing.routes.rank_check import RankChange, Volumes, apart, joined, rank_changes, volumes
+
+#: Something that is done with coefficients and their times.
+Work = Callable[[Coefficients, np.ndarray], Any]
 
 # The size of the unknown is judged at these shares of the run.
 _PROBES = np.array([0, 0.38, 1])
@@ -90,8 +95,13 @@ class Route(ABC):
             return self.settings.atol
         with torch.no_grad():
             sizes = self.assembly.problem.scale(self.coefficients(self.times[0] + self.span * _PROBES))
-        least = 1.0 if sizes is None else float(sizes.amax(0).where(sizes.amax(0) > 0, 1).min())
-        return self.settings.atol * min(1.0, max(least / _USUAL_SIZE, _LEAST_SHARE))
+            # Where nothing drives the unknown, its start is all that there is to go by.
+            start = frobenius(self.start["Y"])
+            size = start if sizes is None else sizes.amax(0).where(sizes.amax(0) > 0, start)
+        return self.atol_for(float(size.where(size > 0, 1).min()))
+
+    def atol_for(self, size: float) -> float:
+        return self.settings.atol * min(1.0, max(size / _USUAL_SIZE, _LEAST_SHARE))
 
     def settings_for(self, length: float, **changes: Any) -> Settings:
         """The settings for a stretch of the run."""
@@ -120,7 +130,7 @@ class Route(ABC):
             function.watch(c)
 
     @torch.no_grad()
-    def volumes(self, times: np.ndarray, work: Callable[[Coefficients, np.ndarray], Any] | None = None) -> Volumes:
+    def volumes(self, times: np.ndarray, work: Work | None = None) -> Volumes:
         """Those of the watched matrices, or of all that some `work` on the coefficients and their times factorises."""
         parts = []
         for chunk in chunks(len(times), self.size):
@@ -131,6 +141,13 @@ class Route(ABC):
                 work(c, times[chunk])
             parts.append(volumes(c, times[chunk]))
         return joined(parts)
+
+    def rank_changes(self, seen: Volumes, work: Work | None = None) -> list[RankChange]:
+        """The changes of rank within the times `seen`. A matrix may turn over between them where it changes fast."""
+        measure = functools.partial(self.volumes, work=work)
+        if seen.shapes and len(sharp := apart(np.array(within(self.settings.sharp, *seen.times[[0, -1]])), seen.times)):
+            seen = joined([seen, measure(sharp)])
+        return rank_changes(measure, seen)
 
     def report_rank_change(self, change: RankChange, members: Any, margin: float) -> None:
         """Enter the failure of those `members` whose matrix changes rank. No state within `margin` of it is kept."""

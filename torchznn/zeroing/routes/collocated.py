@@ -22,7 +22,7 @@ from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.base import NotApplicable
 from torchznn.zeroing.routes.panel_solver import NetworkPanels, is_small_or_structured
-from torchznn.zeroing.routes.rank_check import Volumes, joined, rank_changes, volumes
+from torchznn.zeroing.routes.rank_check import Volumes, joined, volumes
 from torchznn.zeroing.routes.stepping import POLE_MARGIN, Stepping
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
@@ -58,7 +58,7 @@ class Collocated(Stepping):
         if now < segment.stop:
             return self.cross_checked(segment, now, y, bool(seen[0].shapes))
         if not self.assembly.problem.constant:
-            for change in rank_changes(self.volumes, joined(seen)):
+            for change in self.rank_changes(joined(seen)):
                 self.report_rank_change(change, True, POLE_MARGIN * (change.times.min() - segment.start))
         return self.assembly.unpack(y)
 

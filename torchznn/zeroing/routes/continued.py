@@ -9,8 +9,9 @@ from torch import Tensor
 from torchznn.core.guards import first_order_only, is_differentiated
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.collocation.accuracy import Tolerance, real_size
-from torchznn.core.ode.collocation.continuation import Branches, Equations, follow
+from torchznn.core.ode.collocation.continuation import Branches, Equations, Followed, follow
 from torchznn.core.ode.collocation.panels import upload
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
@@ -28,6 +29,10 @@ _FIRST_TIME_CONSTANTS = 0.5
 _WIDEST = 1 / 8
 # An output this close to the end of its branch, as a share of the way there, has lost its accuracy.
 _END_MARGIN = 1e-7
+# A run is repeated, at most so often, if its solution calls for a default atol that is this many times finer.
+_MOST_REPEATS, _WORTH_A_REPEAT = 3, 10.0
+# A state that falls by this factor between the third and the last quarter of the run is dying out.
+_DYING = 100.0
 
 
 class _Targets(Equations):
@@ -60,6 +65,13 @@ class _Prescribed(Branches):
         return _Targets(self, upload(times, self.like), self.path.pick(times, members))
 
 
+def _settled_size(states: Tensor) -> float:
+    """The least size of the members' `states` (T, members, N) late in the run. One that is dying out has none."""
+    sizes = to_numpy(torch.linalg.vector_norm(states[len(states) // 2 :], dim=-1))
+    peaks, latest = sizes.max(0), sizes[len(sizes) // 2 :].max(0)
+    return float(np.where((latest > 0) & (peaks < _DYING * latest), peaks, 1).min())
+
+
 class Continued(ErrorCoordinates):
     method = "continuation"
 
@@ -82,15 +94,13 @@ class Continued(ErrorCoordinates):
         # The law is solved here, where it keeps its gradient.
         self.paths[0](times[-1:])
         starts = self.first.detach().reshape(-1, *self.first.shape[-2:])
-        followed = follow(
-            _Prescribed(self.assembly, self.paths[0], starts[0]),
-            times,
-            as_real(starts).flatten(1),
-            self._widths(),
-            Tolerance(self.settings.rtol, self.atol, 1),
-            self.settings.max_steps,
-            self.report_progress,
-        )
+        followed = self._follow(times, starts, self.atol)
+        atol = self.atol
+        for _ in range(0 if self.settings.atol_given else _MOST_REPEATS):
+            # How small the solution is shows only now. If it is rounding error, the finer run fails.
+            if followed is None or (finer := self.atol_for(_settled_size(followed.states))) > atol / _WORTH_A_REPEAT:
+                break
+            atol, followed = finer, self._follow(times, starts, finer) or followed
         if followed is None:
             return NotApplicable("A branch could not be followed.")
         self.stats["evaluations"] += followed.evaluations // len(starts)
@@ -101,6 +111,16 @@ class Continued(ErrorCoordinates):
             reason = f"Stopped at t = {time:.6g}: {BRANCH_ENDS}"
             self.failures.add(ends == time, time, reason, _END_MARGIN * (time - segment.start))
         return None
+
+    def _follow(self, times: np.ndarray, starts: Tensor, atol: float) -> Followed | None:
+        branches, tolerance = (
+            _Prescribed(self.assembly, self.paths[0], starts[0]),
+            Tolerance(self.settings.rtol, atol, 1),
+        )
+        vectors = as_real(starts).flatten(1)
+        return follow(
+            branches, times, vectors, self._widths(), tolerance, self.settings.max_steps, self.report_progress
+        )
 
     def _widths(self) -> tuple[float, float]:
         law, widest = self.assembly.law, min(_WIDEST * self.span, 2 * self.settings.max_step)

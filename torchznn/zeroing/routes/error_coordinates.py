@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchznn.core.guards import is_differentiated
 from torchznn.core.linalg import frobenius
+from torchznn.core.ode.collocation.mesh import within
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
@@ -20,7 +21,7 @@ from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.base import NotApplicable, Route
 from torchznn.zeroing.routes.law.path import ErrorPath
 from torchznn.zeroing.routes.law.run import LawRun
-from torchznn.zeroing.routes.rank_check import Volumes, joined, rank_changes, volumes, watch_times
+from torchznn.zeroing.routes.rank_check import Volumes, joined, volumes, watch_times
 
 # An output this close to a change of rank, as a share of the way there, has lost its accuracy.
 _RANK_MARGIN = 1e-9
@@ -28,6 +29,8 @@ _RANK_MARGIN = 1e-9
 _AT_THE_START = 1e-6
 # At this many times the state's response to its error is probed.
 _GROWTH_PROBES = 17
+# A member has the pole if its coefficient rises by this factor between these shares of the way before it.
+_POLE_RISE, _NEAR_A_POLE = 3.0, np.array([1e-4, 1e-10])
 
 
 class ErrorCoordinates(Route):
@@ -52,6 +55,7 @@ class ErrorCoordinates(Route):
         first = {name: state[None] for name, state in start.items()}
         if refusal := self.begin(self.fix_ranks(segment), first, segment, times):
             return refusal
+        self._report_poles(segment)
         seen = []
         for chunk in chunks(len(times), self.size):
             c = self.coefficients(times[chunk])
@@ -74,6 +78,15 @@ class ErrorCoordinates(Route):
         self.stats["evaluations"] += sum(path.run.evaluations for path in self.paths)
         return self.verify(segment, joined(seen)) or {name: state[-1] for name, state in states.items()}
 
+    @torch.no_grad()
+    def _report_poles(self, segment: Segment) -> None:
+        """The states would be recovered beyond a pole of a coefficient as if the network had got through it."""
+        for pole in within(self.settings.poles, segment.start, segment.stop):
+            c = self.coefficients(pole - (pole - segment.start) * _NEAR_A_POLE)
+            for far, near in (frobenius(value) for value in c.values.values() if len(value) > 1):
+                reason = f"Stopped at t = {pole:.6g}: a coefficient has a pole there."
+                self.failures.add(near > _POLE_RISE * far, pole, reason)
+
     def times_for(self, segment: Segment, outputs: np.ndarray) -> np.ndarray:
         """The times at which to recover the states: the outputs, the ends, and what the check on rank needs."""
         return watch_times(segment, outputs, self.settings, self.nested)
@@ -88,8 +101,8 @@ class ErrorCoordinates(Route):
 
     def verify(self, segment: Segment, seen: Volumes) -> NotApplicable | None:
         """Make sure that the errors fixed the states between the times too."""
-        changes = rank_changes(functools.partial(self.volumes, work=self.recover if self.nested else None), seen)
-        for change in changes:
+        before_the_last_failure = seen.first(max(int(np.searchsorted(seen.times, self.failures.times.max())), 1))
+        for change in self.rank_changes(before_the_last_failure, self.recover if self.nested else None):
             way = change.times.min() - segment.start
             own = any(function.explain_rank_change(change.name) for function in self.assembly.error_functions)
             if own and way <= _AT_THE_START * (segment.stop - segment.start):

@@ -21,6 +21,7 @@ _BEND = 0.25
 # which are looked for within this share of the span.
 _FINEST, _DEEP, _DIP_REACH = 1e-12, 6.0, 0.01
 _LEAST_SAMPLES = 48
+_APART = 0.1
 _MOST_SAMPLES = 2_000_000
 _INTERVALS_A_ROUND = 1024
 # Off the grid of any round number, so that a periodic matrix cannot hide between evenly spaced samples.
@@ -62,6 +63,17 @@ def joined(parts: Sequence[Volumes]) -> Volumes:
     return Volumes(times, np.concatenate([part.values for part in parts])[rows], parts[0].shapes)
 
 
+def apart(extra: np.ndarray, known: np.ndarray, spacing: float = math.inf) -> np.ndarray:
+    """Those `extra` times that lie well between two `known` ones. Between times that nearly meet, a slope is noise."""
+    after = np.searchsorted(known, extra)
+    below, above = extra - known[after - 1], known[after] - extra
+    return extra[np.minimum(below, above) > _APART * np.minimum(below + above, np.minimum(spacing, _gaps(extra)))]
+
+
+def _gaps(times: np.ndarray) -> np.ndarray:
+    return np.abs(np.diff(times, append=math.inf))
+
+
 def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transient: bool = False) -> np.ndarray:
     """The `given` times with the segment's ends and enough others to start from."""
     length = segment.last - segment.first
@@ -74,10 +86,7 @@ def watch_times(segment: Segment, given: np.ndarray, settings: Settings, transie
         even = np.linspace(segment.first, segment.last, min(math.ceil(length / spacing), _MOST_SAMPLES) + 1)
         after = np.searchsorted(known, even[1:-1])
         extra = np.concatenate([extra, even[1:-1][known[after] - known[after - 1] > spacing]])
-    after = np.searchsorted(known, extra)
-    below, above = extra - known[after - 1], known[after] - extra
-    # Between times that nearly coincide, a slope would be rounding error.
-    extra = extra[np.minimum(below, above) > 0.1 * np.minimum(below + above, spacing)]
+    extra = apart(extra, known, spacing)
     early = segment.first + length * 0.4 ** np.arange(1, 24) if transient else known[:0]
     # A close neighbour gives each end the slope that it has no other side for.
     ends = [segment.first + 1e-3 * spacing, segment.last - 1e-3 * spacing]

@@ -13,7 +13,7 @@ from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import States
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.base import NotApplicable, Route
-from torchznn.zeroing.routes.rank_check import RankChange, rank_changes, watch_times
+from torchznn.zeroing.routes.rank_check import RankChange, watch_times
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
 #: Within this share of the way to a pole the steps shrink without end, and the state has lost its accuracy.
@@ -35,7 +35,7 @@ class Stepping(Route):
         """Find the changes of rank in the whole segment, then go on from `now` as far as they let each member."""
         changes: list[RankChange] = []
         if watched and not self.assembly.problem.constant:
-            changes = rank_changes(self.volumes, self.volumes(watch_times(segment, np.zeros(0), self.settings)))
+            changes = self.rank_changes(self.volumes(watch_times(segment, np.zeros(0), self.settings)))
         last_outputs = np.full(self.batch, np.inf)
         for change in changes:
             last_outputs = np.minimum(last_outputs, self._last_output_before(change.times, segment, now))

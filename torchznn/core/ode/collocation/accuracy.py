@@ -24,7 +24,7 @@ def degree_for(rtol: float, knots: int = 0) -> int:
     """The number of nodes with which a solution costs least, if it is smooth between so many `knots`."""
     digits = -math.log10(max(rtol, 1e-16))
     if knots > _MANY_KNOTS:
-        return min(max(round(digits) - 1, 4), 9)
+        return min(max(round(digits) + 1, 5), 10)
     return min(max(round(digits) + 3, 6), 12)
 
 
@@ -45,7 +45,7 @@ class Tolerance:
         return self.atol + rtol * values.abs().amax(1)
 
     def by_member(self, errors: Tensor, allowance: Tensor) -> Tensor:
-        """The root mean square of `errors` (..., K, *state) over their allowance, (..., K, members). 1 is good enough."""
+        """The root mean square of `errors` (..., K, *state) in allowances, (..., K, members)."""
         leading, members = errors.ndim - allowance.ndim + 1, math.prod(allowance.shape[1 : 1 + self.batch_dims])
         shares = (errors / allowance).reshape(*errors.shape[:leading], members, -1)
         return torch.linalg.vector_norm(shares, dim=-1) / math.sqrt(shares.shape[-1])
