@@ -220,3 +220,14 @@ def test_matlabs_rows_are_no_formulas(encoding):
     for reader, file in [(tz.DiscreteHopfield, "net.yaml"), (tz.MatrixEquation, "problem.yaml")]:
         with pytest.raises(tz.InputError, match="line 2.*one entry or several"):
             reader.read(file)
+
+
+def test_a_matrix_that_ends_in_the_middle_of_a_number():
+    W = np.random.default_rng(0).normal(size=(12, 12))
+    np.savetxt("W.txt", W)
+    text = Path("W.txt").read_text()
+    Path("W.txt").write_text(text[:-1])
+    assert read_matrix("W.txt").tolist() == W.tolist()
+    Path("W.txt").write_text(text[:-5])
+    with pytest.warns(UserWarning, match="looks cut short"):
+        read_matrix("W.txt")

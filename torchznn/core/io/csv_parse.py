@@ -4,7 +4,6 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +25,7 @@ from torchznn.core.io.csv_cells import (
 from torchznn.core.io.csv_sniff import SAMPLE_LINES, Layout, find_layout
 from torchznn.core.io.dialect import INFER, SPACES, Dialect
 from torchznn.core.io.files import reading
+from torchznn.core.io.lines import Lines
 from torchznn.core.io.text import UNREADABLE
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class _Text:
     """A file's lines, numbered from 0, and how they split into cells."""
 
     file: Path
-    lines: list[str]
+    lines: Lines
     layout: Layout
 
     def cells(self, line: int) -> list[str]:
@@ -84,7 +84,7 @@ def parse(file: Path, content: str, dialect: Dialect) -> Table:
         file,
         labels=[[row[i] for row in headers if i < len(row) and row[i]] or [str(i)] for i in range(width)],
         cells=[frame[i].to_numpy() for i in frame],
-        lines=np.array(rows) + 1,
+        lines=rows + 1,
         decimal=layout.decimal,
         decimal_is_known=dialect.decimal is not None,
         notes=notes,
@@ -104,7 +104,7 @@ def parse(file: Path, content: str, dialect: Dialect) -> Table:
     return table
 
 
-def _lines(file: Path, content: str) -> list[str]:
+def _lines(file: Path, content: str) -> Lines:
     # A logger that loses power leaves zero bytes, at which pandas would end a number.
     content = content.rstrip("\0")
     if content.count("\0", 0, BINARY_SAMPLE) > MAX_ZERO_BYTES:
@@ -112,51 +112,55 @@ def _lines(file: Path, content: str) -> list[str]:
             f"{file} is not text, and its name does not end in .xlsx, .xls, .ods, .parquet, .mat, .npz, .npy, .gz, "
             ".bz2, .xz or .zip."
         )
-    lines = content.replace("\0", UNREADABLE).split("\n")
-    if any(len(line) > MAX_LINE for line in lines[:SAMPLE_LINES]):
-        raise InputError(f"{file} has a line longer than the limit of {MAX_LINE:,} characters.")
+    lines = Lines(content.replace("\0", UNREADABLE))
+    if lines.longest() > MAX_LINE:
+        raise InputError(f"{file} has a line longer than the limit of {MAX_LINE:,} bytes.")
     return lines
 
 
-def _filled(file: Path, lines: list[str], dialect: Dialect) -> np.ndarray:
+def _filled(file: Path, lines: Lines, dialect: Dialect) -> np.ndarray:
     """The lines that hold something, from the header on if that is given."""
     padding = ' \t,;|"\x1a\xa0' + (dialect.sep or "")
-    filled = np.flatnonzero([bool(line.strip(padding)) for line in lines])
+    filled = np.flatnonzero(lines.hold_more_than(padding))
     if dialect.header is None or isinstance(dialect.header, str):
         return filled
     # As in pandas, blank lines do not count, but rows of empty cells do.
-    counted = [i for i, line in enumerate(lines) if line.strip(" ")]
+    counted = np.flatnonzero(lines.hold_more_than(" "))
     if dialect.header >= len(counted) or counted[dialect.header] not in filled:
         raise InputError(f"{file} has no names in the row header={dialect.header}, counted from 0 without blank lines.")
     return filled[filled >= counted[dialect.header]]
 
 
-def _data_lines(text: _Text, filled: np.ndarray) -> tuple[list[int], list[str]]:
-    """The lines of data, and notes on those among them that were left out."""
+def _comments(text: _Text, body: np.ndarray) -> list[int]:
+    """The lines of `body` that are comments, and not rows that start with a spreadsheet's #####."""
     lines, width = text.lines, text.layout.width
-    body = filled[text.layout.start :].tolist()
-    marked = [i for i in body if lines[i].startswith(COMMENT_MARKS)]
-    comments = {i for i in marked if is_comment(lines[i]) and not has_lost_cell(text.cells(i), width)}
-    if width == 1 and not text.layout.headers:
-        # Rules of ##### above a single column are no cells of it.
-        first = next((i for i in body if not is_comment(lines[i])), 0)
-        comments |= {i for i in marked if i < first}
-    rows = [i for i in body if i not in comments] if comments else body
-    if not rows:
+    marked = body[lines.start_with("".join(COMMENT_MARKS))[body]].tolist()
+    # Rules of ##### above a single column without a name are no cells of it.
+    first = next((i for i in body if not is_comment(lines[i])), 0) if width == 1 and not text.layout.headers else 0
+    return [i for i in marked if is_comment(lines[i]) and (i < first or not has_lost_cell(text.cells(i), width))]
+
+
+def _data_lines(text: _Text, filled: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The lines of data, and notes on those among them that were left out."""
+    body = filled[text.layout.start :]
+    comments = _comments(text, body)
+    rows = np.setdiff1d(body, comments, assume_unique=True)
+    if not len(rows):
         raise InputError(f"{text.file} holds no rows of numbers.")
     notes = []
-    if hidden := [i for i in sorted(comments) if i > rows[0] - 2 and text.is_like_data(i)]:
+    if hidden := [i for i in comments if i >= rows[0] - 1 and text.is_like_data(i)]:
         first_hidden = text.quote(hidden[0]).removesuffix(",")
         notes.append(f"{len(hidden)} row(s) of numbers are comments and were left out: line {first_hidden}.")
     if is_value(text.cells(rows[0])[0]):
         # A total or a closing remark starts with a word where the data has a number.
         while _is_word(text.cells(rows[-1])[0]):
-            notes.append(f"Line {text.quote(rows.pop())} is not data and was left out.")
+            notes.append(f"Line {text.quote(rows[-1])} is not data and was left out.")
+            rows = rows[:-1]
     blank = np.setdiff1d(np.arange(rows[0], rows[-1]), filled, assume_unique=True)
     if 0 < ROWS_TO_A_BLANK * len(blank) < len(rows):
-        if width == 1:
+        if text.layout.width == 1:
             # In a single column, a blank line is how a spreadsheet writes an empty cell.
-            rows = sorted(rows + blank.tolist())
+            rows = np.sort(np.append(rows, blank))
         else:
             notes.append(f"{len(blank)} blank row(s) inside the data were skipped, the first at line {blank[0] + 1}.")
     return rows, notes
@@ -166,27 +170,31 @@ def _is_word(cell: str) -> bool:
     return is_text(cell) and not is_error(cell) and bool(re.match(r"\W*[^\W\d]{2}", cell))
 
 
-def _frame(text: _Text, rows: Sequence[int], width: int) -> "pd.DataFrame":
+def _body(text: _Text, rows: np.ndarray) -> bytes:
+    """The rows without the empty cells at their ends, so that only a row with too many values is too long."""
+    ending = " \t" + text.layout.separator
+    body = text.lines.joined(rows)
+    if text.lines.end_with(ending)[rows].any():
+        marks = ending.encode()
+        body = b"\n".join([line.rstrip(marks) for line in body.split(b"\n")])
+    if b'"' in body and b'""\n' in body:
+        # An empty cell in quotes must be told from a doubled quote at the end of a cell.
+        ends = re.escape(ending)
+        body = re.sub(rf'(?<=[^{ends}"])("?)(?:[{ends}]++"")++[{ends}]*+$'.encode(), rb"\1", body, flags=re.M)
+    return body
+
+
+def _frame(text: _Text, rows: np.ndarray, width: int) -> "pd.DataFrame":
     import pandas as pd
 
     separator, decimal = text.layout.separator, text.layout.decimal
-    # Empty cells at the end of a line are dropped, so that only a row with too many values is too long.
-    ending = " \t" + separator
-    lines = [text.lines[i] for i in rows]
-    body = "\n".join(lines) + "\n"
-    if any(mark + "\n" in body for mark in ending):
-        body = "\n".join([line.rstrip(ending) for line in lines]) + "\n"
-    if '""\n' in body:
-        # The same for empty cells in quotes, which must be told from a doubled quote at the end of a cell.
-        ends = re.escape(ending)
-        body = re.sub(rf'(?<=[^{ends}"])("?)(?:[{ends}]++"")++[{ends}]*+$', r"\1", body, flags=re.M)
     # Before 3.1, pandas changes the last digits of long numbers unless it is told not to.
     rounds = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
     try:
         if len(text.cells(rows[0])) > width:
             raise pd.errors.ParserError("Expected fewer fields in line 1")
         return pd.read_csv(
-            io.BytesIO(body.encode()),
+            io.BytesIO(_body(text, rows)),
             sep=r"\s+" if separator == SPACES else separator,
             decimal=decimal if separator != decimal else ".",
             names=range(width),
@@ -206,7 +214,7 @@ def _frame(text: _Text, rows: Sequence[int], width: int) -> "pd.DataFrame":
         raise InputError(f"{text.file}, line {line + 1}: {text.lines[line]!r:.80} {flaw}.") from None
 
 
-def _first_lines(text: _Text, rows: Sequence[int]) -> list[int]:
+def _first_lines(text: _Text, rows: np.ndarray) -> np.ndarray:
     """The line on which each row starts, where quoted cells run over several."""
     starts = [0, *split([text.lines[i] for i in rows], text.layout.separator)]
     for start, stop in itertools.pairwise(starts):
@@ -216,18 +224,20 @@ def _first_lines(text: _Text, rows: Sequence[int]) -> list[int]:
                     f"{text.file}, line {text.quote(rows[start])} opens a quote that takes in line {line + 1}, "
                     "which looks like a row of data. Close the quote or remove it."
                 )
-    return [rows[start] for start in starts[:-1]]
+    return rows[starts[:-1]]
 
 
-def _without_short_rows(text: _Text, rows: Sequence[int], frame: "pd.DataFrame") -> "pd.DataFrame":
+def _without_short_rows(text: _Text, rows: np.ndarray, frame: "pd.DataFrame") -> "pd.DataFrame":
     """Spaces do not show which cell of a short row is the empty one, so none of its cells can be placed."""
     import pandas as pd
 
-    short = [len(text.lines[i].split()) < text.layout.width for i in rows]
-    return frame.mask(pd.Series(short), axis=0) if any(short) else frame
+    width = text.layout.width
+    short = frame[width - 1].isna().to_numpy(copy=True)
+    short[short] = [len(text.lines[i].split()) < width for i in rows[short]]
+    return frame.mask(pd.Series(short), axis=0) if short.any() else frame
 
 
-def _doubts_on_header(text: _Text, filled: np.ndarray, rows: Sequence[int], dialect: Dialect) -> list[str]:
+def _doubts_on_header(text: _Text, filled: np.ndarray, rows: np.ndarray, dialect: Dialect) -> list[str]:
     layout = text.layout
     notes = []
     for line, cells in layout.headers.items():
@@ -256,7 +266,7 @@ def _decimals(cell: str) -> int:
     return len("".join(re.split("[.,]", cell)[1:]))
 
 
-def _cut_cell(text: _Text, rows: Sequence[int]) -> int | None:
+def _cut_cell(text: _Text, rows: np.ndarray) -> int | None:
     """The column of the file's last cell, if there are signs that the file ends in the middle of it."""
     last = text.lines[-1]
     if rows[-1] != len(text.lines) - 1 or len(rows) < 2 or last.endswith((text.layout.separator, " ", '"')):

@@ -162,6 +162,8 @@ def read_matrix(path: PathLike, name: str | None = None) -> np.ndarray:
     width, height = len(table.cells), len(table.cells[0])
     if table.numbered and width != height and (width > 2 or height == width + 1):
         table = _without_numbered_row(table)
+    if table.cut is not None and height > CONVINCING_ROWS:
+        table.notes.append("It ends without a line break, and its last number looks cut short. Check that number.")
     for note in table.notes:
         warnings.warn(f"{file}: {note}", stacklevel=2)
     matrix = table.numbers(_matrix_columns(table))
