@@ -1,4 +1,4 @@
-"""What lies under a mask is a filler. Only a recording has room for gaps, so everything else must refuse them."""
+"""What lies under a mask is a filler. It is a gap where there is room for one, and is refused everywhere else."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def controller():
 
 @pytest.mark.parametrize("use", USES)
 def test_a_masked_value_is_never_taken_for_a_number(use):
-    with pytest.raises(tz.InputError, match="finite"):
+    with pytest.raises(tz.InputError, match="finite|sensor is missing"):
         USES[use]()
 
 
