@@ -287,7 +287,8 @@ class CliffordHopfield(System):
         simulation = Simulation(equations, start, self.timescale, needed, kernel, self.impulses, times, settings)
 
         def finish(X: Tensor) -> Solution:
-            return report(t[: len(X)], X, self.layout.shape_like(lead.shape), simulation.stats)
+            solution = report(t[: len(X)], X, self.layout.shape_like(lead.shape), simulation.stats)
+            return simulation.failures.mark(solution)
 
         try:
             return finish(simulation.run())

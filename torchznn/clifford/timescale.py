@@ -128,7 +128,7 @@ class TimeScale:
 
     def with_past(self) -> "TimeScale":
         """The scale together with all times before its first, on which a history lives."""
-        if self.period:
+        if self.period or self._low[0] == -math.inf:
             return self
         return TimeScale(np.stack([np.r_[-math.inf, self._low[1:]], self._high], 1))
 
@@ -142,6 +142,8 @@ class TimeScale:
 
     def locate(self, t: Any) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the pieces nearest to the NumPy times `t`, and the nearest times in them."""
+        if self.is_real:
+            return np.zeros(np.shape(t), np.int64), np.asarray(t)
         cycle = np.floor((t - self._low[0]) / self.period) if self.period else np.zeros_like(t)
         place = np.searchsorted(self._low, t - cycle * (self.period or 0.0), "right") - 1
         piece = cycle.astype(np.int64) * len(self._low) + place
@@ -154,6 +156,8 @@ class TimeScale:
 
     def _match(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         piece, near = self.locate(t)
+        if self.is_real:
+            return piece, near, np.ones(t.shape, bool)
         size = max(np.abs(t).max(initial=0.0), 1e-6 * self.max_graininess)
         gap = self._gaps.min(initial=math.inf)
         # An end that rounding has moved inwards must still see its gap.
@@ -184,6 +188,8 @@ class TimeScale:
 
     def pieces(self, start: float, stop: float, part: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """The ends of those pieces, or of a `part` of them, cut at `start` and `stop`."""
+        if self.is_real:
+            return np.array([start])[part], np.array([stop])[part]
         numbers, ends = self.numbers(start, stop)[part], self.locate(np.array([start, stop]))[1]
         low, high = self.bounds(np.arange(numbers.start, numbers.stop))
         return np.maximum(low, ends[0]), np.minimum(high, ends[1])

@@ -4,6 +4,7 @@ A panel that ends on such a time costs one try, and one that holds it costs many
 left to the error control, which sees a kink in the panel's highest coefficients.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ _CELLS = np.linspace(0, 1, 33)
 # Each zoom is by 16. A jump of the rate is placed to rounding, and a milder one to a millionth of the delay.
 _ZOOMS_FOR_JUMPS, _ZOOMS_FOR_KINKS = 12, 4
 _SAME = 1e-6
+_ORDERS_PER_DIGIT = 0.75
 
 
 def corners(delay: Delay, start: float, stop: float) -> np.ndarray:
@@ -72,10 +74,11 @@ def _arrivals(delay: Delay, sources: np.ndarray, start: float, stop: float, zoom
 
 
 def _apart(times: np.ndarray, known: np.ndarray, distance: float) -> np.ndarray:
-    """Those of `times` that are not within `distance` of a known time, or of each other."""
-    times, known = np.sort(times), np.sort(known)
-    alone = np.searchsorted(known, times - distance) == np.searchsorted(known, times + distance, "right")
-    return times[alone & (np.diff(times, prepend=-np.inf) > distance)]
+    """Those of `times` that are not within `distance` of one of the sorted `known` times, or of each other."""
+    times = np.sort(times)
+    alone = known.searchsorted(times - distance) == known.searchsorted(times + distance, "right")
+    alone[1:] &= times[1:] - times[:-1] > distance
+    return times[alone]
 
 
 def seen_in_gaps(scale: TimeScale, start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:
@@ -85,26 +88,29 @@ def seen_in_gaps(scale: TimeScale, start: float, stop: float) -> tuple[np.ndarra
     return high[:-1] + WATERSHED * (low[1:] - high[:-1]), np.r_[low[1:][wide[1:]], high[:-1][wide[:-1]]]
 
 
-def kinks(delays: Sequence[Delay], scale: TimeScale, start: float, stop: float, known: list[np.ndarray]) -> np.ndarray:
-    """The times at which one of the first few derivatives of the state jumps.
+def kinks(
+    delays: Sequence[Delay], scale: TimeScale, start: float, stop: float, known: list[np.ndarray], orders: int
+) -> np.ndarray:
+    """The times at which one of the first `orders` derivatives of the state jumps.
 
     `known[k]` lists times at which the kth derivative does. Each delay passes such a time on, one derivative higher.
     """
     reach = max((delay.reach for delay in delays), default=0.0)
     low, high = scale.pieces(start, stop)
     sources, found, causes = known[0], np.empty(0), sum(map(len, known))
-    for order, branches in enumerate(_BRANCHES, 1):
+    for order, branches in enumerate(_BRANCHES[:orders], 1):
         zooms = _ZOOMS_FOR_JUMPS if order == 1 else _ZOOMS_FOR_KINKS
         passed = [_arrivals(delay, sources, start, stop, zooms) for delay in delays if len(sources)]
-        times = np.concatenate([[], *passed])
-        piece = np.searchsorted(low, times, "right") - 1
-        times = times[(piece >= 0) & (times > start) & (times < high[piece])]
-        given = known[order] if order < len(known) else times[:0]
-        if order == 1:
-            sources = np.union1d(given, times)
-        else:
-            sources = _apart(np.r_[given, times], found, _SAME * reach)
-            if len(sources) > branches * causes:
-                return np.union1d(found, given)
-        found = np.r_[found, sources]
-    return np.unique(found)
+        times = np.concatenate([found[:0], *passed])
+        times = times[(times > max(start, low[0])) & (times < high[low.searchsorted(times, "right") - 1])]
+        given = known[order] if order < len(known) else found[:0]
+        sources = _apart(np.concatenate([given, times]), found, _SAME * reach if order > 1 else 0.0)
+        if order > 1 and len(sources) > branches * causes:
+            return np.union1d(found, given)
+        found = np.sort(np.concatenate([found, sources]))
+    return found
+
+
+def orders_for(rtol: float) -> int:
+    """How many derivatives matter. A jump in a higher one stays below the tolerance in most panels."""
+    return max(round(-math.log10(max(rtol, 1e-13)) * _ORDERS_PER_DIGIT), 2)

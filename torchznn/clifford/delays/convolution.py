@@ -14,6 +14,7 @@ from torchznn.core import quadrature
 from torchznn.core.ode.collocation.basis import Basis
 from torchznn.core.ode.flow import Settings
 from torchznn.core.quadrature import Panels, like
+from torchznn.core.results.base import to_numpy
 
 #: What the kernel integrates, (T, ...), at NumPy times (T,).
 Integrand = Callable[[np.ndarray], Tensor]
@@ -62,8 +63,9 @@ class Convolution:
         if (high > low).any():
             self._panels = self._resolve(*history_intervals(start, low, high))
         # Between two of its points, the polynomial of the panel in hand is as good as a quartic.
-        points = basis.points.numpy()
-        self._to_quartics = basis.weights(torch.from_numpy(quadrature.nodes(points[:-1], points[1:]).ravel())).numpy()
+        points = to_numpy(basis.points)
+        places = torch.from_numpy(quadrature.nodes(points[:-1], points[1:]).ravel())
+        self._to_quartics = to_numpy(basis.weights(places))
 
     def _resolve(self, low: np.ndarray, high: np.ndarray) -> Panels:
         atol, rtol = self._tolerances
@@ -75,11 +77,12 @@ class Convolution:
 
     def reading(self, times: np.ndarray, span: Span) -> Reading:
         """The integral at the points of a panel."""
-        edges = span.start + span.width * self.basis.points.numpy()
+        edges = span.start + span.width * to_numpy(self.basis.points)
         weights = self._weights(times, edges[:-1], edges[1:]) @ self._to_quartics
         return Reading(self._over_past(times, span.start), like(weights, self._values))
 
-    def add_panel(self, span: Span, values: Tensor) -> None:
+    def add_panel(self, span: Span, integral: Tensor) -> None:
+        """Tabulate the integrand on a panel that the history now holds."""
         old = np.searchsorted(self._panels.high, span.stop - self.kernel.support)
         recent = Panels(self._panels.low[old:], self._panels.high[old:], self._panels.values[old:])
         edges = np.unique(np.linspace(*span, self.basis.degree // _NODES_PER_QUARTIC + 1))

@@ -1,10 +1,14 @@
 """The linear decay of a state, which is solved for exactly within a panel, so that no gain makes a run stiff."""
 
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchznn.core.guards import is_differentiated
 from torchznn.core.ode.collocation.basis import Basis
+from torchznn.core.results.base import to_numpy
 
 # Rates that differ by less than this over a panel share one matrix, and the iteration takes up the difference.
 _MILD = 2.0
@@ -12,12 +16,19 @@ _MILD = 2.0
 
 def response(basis: Basis, width: float, rate: Tensor | float) -> Tensor:
     """The matrices (..., S, S) that take g at a panel's points to x there, for x' = g − rate·x and x(start) = 0."""
-    slopes = basis.differentiation[1:, 1:]
     if isinstance(rate, Tensor):
-        slopes = slopes.to(rate.device)
-        rate = rate.double()[..., None, None]
-    matrix = slopes / width + rate * torch.eye(basis.degree, dtype=slopes.dtype, device=slopes.device)
-    return torch.nn.functional.pad(torch.linalg.inv_ex(matrix).inverse, (1, 0, 1, 0))
+        slopes = basis.differentiation[1:, 1:]
+        identity = torch.eye(basis.degree, dtype=torch.float64, device=rate.device)
+        matrix = slopes.to(rate.device) / width + rate.double()[..., None, None] * identity
+        return torch.nn.functional.pad(torch.linalg.inv_ex(matrix).inverse, (1, 0, 1, 0))
+    return torch.from_numpy(width * _unit_response(basis, round(rate * width, 14)))
+
+
+@functools.lru_cache(maxsize=64)
+def _unit_response(basis: Basis, rate: float) -> np.ndarray:
+    matrix = np.zeros((basis.degree + 1,) * 2)
+    matrix[1:, 1:] = np.linalg.inv(to_numpy(basis.differentiation)[1:, 1:] + rate * np.eye(basis.degree))
+    return matrix
 
 
 class Damping:

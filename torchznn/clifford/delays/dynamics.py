@@ -69,10 +69,11 @@ class Dynamics:
     def _read(self, times: np.ndarray) -> Reading:
         return Reading(self.history.point(times[0])) if times.ndim == 1 else self.history.read(Lookback(times))
 
-    def add_panel(self, span: Span, X: Tensor) -> None:
+    def add_panel(self, span: Span, X: Tensor, integral: Tensor | None) -> None:
+        """Record the states and the kernel's integral at the points of a panel."""
         self.history.add(span, X)
-        if self.memory is not None:
-            self.memory.add_panel(span, self.equations.remembered(X))
+        if self.memory is not None and integral is not None:
+            self.memory.add_panel(span, integral)
 
     def add_point(self, time: float, gap: float, X: Tensor) -> None:
         """Record the state after a gap, or after an impulse as a gap of 0."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchznn.clifford.delays.breakpoints import corners, kinks, seen_in_gaps
+from torchznn.clifford.delays.breakpoints import corners, kinks, orders_for, seen_in_gaps
 from torchznn.clifford.delays.history import Start
 from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.delays.memory import horizon
@@ -37,10 +37,10 @@ def panel_ends(
     """All that is known before the run from `start` to `last`. The `scale` reaches into the past."""
     first, reach = start.t0, max((delay.reach for delay in delays), default=0.0)
     middles, ends = seen_in_gaps(scale, first - reach, last)
-    jumps = np.r_[start.marks[start.marks >= first - reach], impulses, middles]
-    turns = np.r_[first, settings.breakpoints, ends]
+    jumps = np.concatenate([start.marks[start.marks >= first - reach], impulses, middles])
+    turns = np.concatenate([[first], settings.breakpoints, ends, impulses])
     bends = np.concatenate([[], *(corners(delay, first, last) for delay in delays)])
     if isinstance(kernel, Kernel) and len(kernel.table.jumps):
         edges = np.unique(np.r_[first, *scale.pieces(first - kernel.table.reach, last)][:-1])
         turns = np.r_[turns, (np.r_[edges, jumps][:, None] + kernel.table.jumps).ravel()]
-    return kinks(delays, scale, first, last, [jumps, np.r_[turns, impulses], bends])
+    return kinks(delays, scale, first, last, [jumps, turns, bends], orders_for(settings.rtol))

@@ -9,11 +9,14 @@ from torch import Tensor
 from torchznn.clifford.delays.history import Span
 from torchznn.clifford.delays.panel import MAX_ITERATIONS, Panel, PanelSolver
 from torchznn.core.errors import SolverError
+from torchznn.core.ode.failures import indices
 from torchznn.core.ode.flow import Settings
 
 # A jump is known to this share of the times around it.
 _BLUR = 1e-14
 _MAX_GROWTH = 4.0
+# A failure is that of the members whose error is at least this share of the worst.
+_BLAMED = 0.5
 # A panel this much narrower than the run is closing in on a jump, and no longer scales its tolerance to a small state.
 _NARROW = 1e-6
 # The most panels in a row that are too narrow to halve and still miss the tolerance.
@@ -29,8 +32,8 @@ _NODES_IN_RUN, _NODES_IN_HISTORY = 100, 200
 def degree_for(numbers: int, rtol: float) -> int:
     """The nodes in a panel: many while a call costs more than its `numbers` do, and fewer at a loose tolerance."""
     digits = -math.log10(max(rtol, 1e-13))
-    most = 24 if numbers <= 256 else 14 if numbers <= 2048 else 10
-    return int(min(max(5 * digits, 8), most))
+    most = 32 if numbers <= 8 else 24 if numbers <= 256 else 6 + 1.5 * digits if numbers <= 2048 else 3 + digits
+    return int(max(min(7 * digits, most), 7))
 
 
 class Marcher:
@@ -41,11 +44,16 @@ class Marcher:
         self.degree = solver.basis.degree
         self.steps = self.rejected = self.evaluations = 0
         self._longest = min(settings.max_step, (last - first) * self.degree / _NODES_IN_RUN)
+        self.restart(first)
+
+    def restart(self, now: float) -> None:
+        """Forget what the panels so far have taught."""
         self._width = math.inf
         #: Ends that bracket a jump which no one announced, the nearest last.
         self._brackets: list[float] = []
+        self._refused: Panel | None = None
         self._failures = self._forced = self._slow = 0
-        self._mark, self._pace = first, 0.0
+        self._mark, self._pace = now, 0.0
 
     def next(self, now: float, X: Tensor, stop: float) -> Panel:
         """The next panel that meets the tolerance, from the state X at `now` towards `stop`."""
@@ -57,11 +65,11 @@ class Marcher:
             panel = self.solver.solve(span, X, margins, relative=span.width > _NARROW * (self.last - self.first))
             self.evaluations += panel.iterations * (self.degree + 1)
             if self._judge(panel, narrowest=span.width <= 4 * blur):
-                self.solver.accept()
+                self.solver.accept(panel)
                 self.steps += 1
                 self._check_budget(span.stop)
                 return panel
-            self.rejected += 1
+            self.rejected, self._refused = self.rejected + 1, panel
             self._check_budget(now)
 
     def blur(self, now: float, stop: float) -> float:
@@ -99,7 +107,7 @@ class Marcher:
         if narrowest and panel.error > 1:
             self._forced += 1
             if panel.error == math.inf or self._forced > _MAX_FORCED:
-                raise _failure(panel.span.start, "its panels have shrunk to nothing", _SINGULAR)
+                raise _failure(panel.span.start, "its panels have shrunk to nothing", _SINGULAR, panel)
             self._brackets.clear()
             return True
         factor = min(
@@ -133,7 +141,8 @@ class Marcher:
             hopeless = self.last - now > 3 * pace * (budget - tried) and pace <= 1.5 * self._pace
             self._mark, self._pace, self._slow = now, pace, self._slow + 1 if hopeless else 0
             if self._slow >= _HOPELESS:
-                raise _failure(now, f"panels of {pace:.1e} cannot reach the end within {budget:,} tries", _SLOW)
+                cause = f"panels of {pace:.1e} cannot reach the end within {budget:,} tries"
+                raise _failure(now, cause, _SLOW, self._refused)
 
 
 @torch.no_grad()
@@ -145,8 +154,13 @@ def _jump_in(panel: Panel) -> tuple[float, float] | None:
     return (float(panel.times[gap]), float(panel.times[gap + 1])) if worst[gap] > 0.6 * sum(worst) else None
 
 
-def _failure(now: float, cause: str, advice: str) -> SolverError:
-    return SolverError(f"The network stopped at t = {now:.6g}: {cause}. {advice}", now)
+def _failure(now: float, cause: str, advice: str, panel: Panel | None = None) -> SolverError:
+    """The error, which blames the members that are worst in the `panel`, or else all."""
+    members = None
+    if panel is not None:
+        excess = panel.excess.nan_to_num(math.inf, math.inf).amax((0, 1, -1))
+        members = indices(excess >= _BLAMED * excess.max())
+    return SolverError(f"The network stopped at t = {now:.6g}: {cause}. {advice}", now, members=members)
 
 
 _SINGULAR = "The state has a pole there, or a weight, an input or an activation overflows or is not finite."

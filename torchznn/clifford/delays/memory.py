@@ -11,6 +11,7 @@ from torchznn.clifford.delays.damping import response
 from torchznn.clifford.delays.history import Reading, Span, Start, mix
 from torchznn.clifford.timescale import TimeScale
 from torchznn.core import quadrature
+from torchznn.core.guards import is_differentiated
 from torchznn.core.ode.collocation.basis import Basis
 from torchznn.core.ode.flow import Settings
 from torchznn.core.quadrature import like
@@ -36,21 +37,19 @@ class ExponentialMemory:
         self.value = integrand(np.array([start.t0]))
         if not start.constant:
             self.value = _over_history(integrand, self.value, start, self.rate.double(), scale, settings)
-        self._last: tuple[Span, Reading] | None = None
+        self._speed = self.rate if is_differentiated(self.rate) else float(self.rate)
 
     def at(self, now: float) -> Tensor:
         return self.value
 
     def reading(self, times: np.ndarray, span: Span) -> Reading:
         """The integral at the points of a panel."""
-        weights = (self.rate * response(self.basis, span.width, self.rate)).to(self.value)
-        self._last = span, Reading(mix(1 - weights.sum(1, keepdim=True), self.value), weights)
-        return self._last[1]
+        weights = (self._speed * response(self.basis, span.width, self._speed)).to(self.value)
+        return Reading(mix(1 - weights.sum(1, keepdim=True), self.value), weights)
 
-    def add_panel(self, span: Span, values: Tensor) -> None:
-        known, weights = self._last[1] if self._last and self._last[0] == span else self.reading(np.empty(0), span)
-        assert weights is not None
-        self.value = Reading(known[-1:], weights[-1:]).given(values)
+    def add_panel(self, span: Span, integral: Tensor) -> None:
+        """Go on to the end of a panel, at whose points the `integral` is known."""
+        self.value = integral[-1:]
 
     def add_point(self, time: float, gap: float, value: Tensor) -> None:
         share = gap * self.rate

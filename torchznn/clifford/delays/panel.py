@@ -15,6 +15,8 @@ from torchznn.clifford.delays.history import Span, mix
 from torchznn.clifford.delays.switching import Switches
 from torchznn.core.guards import is_differentiated
 from torchznn.core.ode.flow import Settings
+from torchznn.core.quadrature import like
+from torchznn.core.results.base import to_numpy
 
 MAX_ITERATIONS = 48
 # After this many passes, a change that has stopped shrinking ends the try.
@@ -25,13 +27,16 @@ _SETTLED = 0.1
 _CONTRACTION = 6.0
 # Errors below this many roundings of a member's size are not asked for.
 _ROUNDINGS = 16
+# A panel gives the first guess for one that is up to this many times as wide.
+_CARRIED = 8
 
 
 @dataclass
 class Panel:
     """States X and their rates without the damping, g, at `times`, which are the start and the nodes of `span`.
 
-    `error` is the largest in units of `scale`, the tolerance of each entry; it is infinite if the iteration failed.
+    `excess` is each entry's error in units of its tolerance `scale`, or its last change if the iteration failed.
+    `error` is the largest, and infinite in that case.
     """
 
     span: Span
@@ -39,6 +44,7 @@ class Panel:
     X: Tensor
     g: Tensor
     scale: Tensor
+    excess: Tensor
     field: Field
     step: Step
     iterations: int
@@ -54,7 +60,12 @@ class PanelSolver:
         self.dynamics, self.switches, self.settings, self.basis = dynamics, switches, settings, dynamics.basis
         self.damping = Damping(dynamics.equations.own)
         state = dynamics.start.state
-        self._points = self.basis.points.numpy()
+        self._points, slopes = to_numpy(self.basis.points), to_numpy(self.basis.differentiation)
+        #: From a panel's values to the first and second derivative at its end.
+        self._derivatives = np.stack([slopes[-1], slopes[-1] @ slopes])
+        self._before: Panel | None = None
+        #: The members (*batch, 1) that have not failed, once some have. The others rest at 0.
+        self.alive: Tensor | None = None
         self._top = self.basis.to_legendre[-1:].to(state)
         self._precision = torch.finfo(state.dtype)
         self._size = self._trial_size = state.new_zeros(())
@@ -68,29 +79,44 @@ class PanelSolver:
         field.known = field.known - step.rate * X0
 
         def rate(X: Tensor) -> Tensor:
-            return field(X, X) if self.switches is None else self.switches.rate(field, X, step)
+            g = field(X, X) if self.switches is None else self.switches.rate(field, X, step)
+            return g if self.alive is None else g.where(self.alive, 0.0)
 
-        X = X0.expand(len(times), *X0.shape[1:]).contiguous()
+        X = self._guess(span, X0)
         passes = self._expected if span.width > 0.2 * self._last_width else min(self._expected, 3)
         iterations, change = 0, math.inf
         while change > _SETTLED:
             before, g, X = _iterate(rate, step, X, passes)
             iterations += passes
             scale = self._scale(X, relative)
-            last, change = change, float((X - before).detach().abs_().div_(scale).max())
+            excess = (X - before).detach().abs_().div_(scale)
+            last, change = change, float(excess.max())
             stalled = iterations >= MAX_ITERATIONS or (iterations >= _PATIENCE and change > 0.9 * last)
             if not change < math.inf or (change > _SETTLED and stalled):
-                return Panel(span, times, X, g, scale, field, step, iterations)
+                return Panel(span, times, X, g, scale, excess, field, step, iterations)
             passes = math.floor(math.log(max(change, 1e-3) / _SETTLED, _CONTRACTION)) + 1
             self._expected, self._last_width = max(iterations + min(passes, 0), 2), span.width
-        panel = Panel(span, times, X, g, scale, field, step, iterations)
+        panel = Panel(span, times, X, g, scale, excess, field, step, iterations)
         panel.error = self._error(panel)
         if panel.error <= 1 and is_differentiated(X):
             self._settle_derivatives(panel, rate)
         return panel
 
-    def accept(self) -> None:
-        self._size = self._trial_size
+    def accept(self, panel: Panel) -> None:
+        self._size, self._before = self._trial_size, panel
+
+    def drop(self, alive: Tensor) -> None:
+        """Go on with the members that are `alive`."""
+        self.alive, self._before = alive, None
+
+    def _guess(self, span: Span, X0: Tensor) -> Tensor:
+        """The parabola that carries on the panel before, if there is one of about this width."""
+        before = self._before
+        if before is None or before.span.stop != span.start or span.width > _CARRIED * before.span.width:
+            return X0.expand(len(self._points), *X0.shape[1:]).contiguous()
+        ahead = self._points * (span.width / before.span.width)
+        weights = np.column_stack([ahead, ahead**2 / 2]) @ self._derivatives
+        return mix(like(weights, X0), before.X.detach()).add_(X0)
 
     def _scale(self, X: Tensor, relative: bool) -> Tensor:
         """The tolerance of each entry. The default `atol` shrinks with a member that has been small all along."""
@@ -111,12 +137,13 @@ class PanelSolver:
         step = panel.step
         reach = 1 / ((2 * self.basis.degree + 1) / panel.span.width + step.rate)
         tails = mix(self._top, panel.X - step.start).abs_() + mix(self._top, panel.g).abs_() * reach
-        error = float(tails.div_(panel.scale).max())
+        panel.excess = tails.div_(panel.scale)
+        error = float(panel.excess.max())
         if (integral := panel.field.integral) is not None:
             peak = integral.abs().amax(0)
             size = peak.amax((0, -1), keepdim=True)
             scale = peak * self.settings.rtol + size * (_ROUNDINGS * self._precision.eps) + self.settings.atol
-            error = max(error, float(mix(self._top, integral - integral[:1]).abs_().div_(scale).max()))
+            error = max(error, float(mix(self._top, integral - integral[:1]).abs_().div_(scale).nan_to_num_(0).max()))
         return error
 
     def _settle_derivatives(self, panel: Panel, rate: Callable[[Tensor], Tensor]) -> None:

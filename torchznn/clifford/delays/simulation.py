@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford.delays.breakpoints import kinks
+from torchznn.clifford.delays.breakpoints import kinks, orders_for
 from torchznn.clifford.delays.coupling import actual, relative
 from torchznn.clifford.delays.dynamics import Dynamics
 from torchznn.clifford.delays.equations import Equations
@@ -25,7 +25,9 @@ from torchznn.clifford.weights import StateFunction
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.guards import is_differentiated, no_derivative
 from torchznn.core.ode.collocation.basis import radau_basis
+from torchznn.core.ode.failures import Failures, indices
 from torchznn.core.ode.flow import Settings
+from torchznn.core.results.base import to_numpy
 from torchznn.core.tensors import Rows
 
 _METHODS = ("auto", "collocation", "radau", "dopri5")
@@ -63,6 +65,8 @@ class Simulation:
         self.past, self.delays = scale.with_past(), [delay for delay in delays if delay]
         self.first, self.last = float(times[0]), float(times[-1])
         self.kicks, self.times = _impulse_times(impulses, scale, times)
+        self.failures = Failures(start.batch)
+        self._alive: Tensor | None = None
         self._kick_set = set(self.kicks.tolist())
         self.X, self.rows, self.gaps = start.state, Rows(len(times)), 0
         if isinstance(kernel, Kernel):
@@ -138,14 +142,30 @@ class Simulation:
         kicked = time in self._kick_set
         if kicked and self.impulses is not None:
             self.X = self.X + relative(self.impulses.jump(time, actual(self.X), self.equations.layout))
+        if self._alive is not None:
+            self.X = self.X.where(self._alive, 0.0)
         if kicked or gap:
             self.dynamics.add_point(time, gap, self.X)
 
     def _output_at(self, time: float) -> None:
         if not math.isfinite(self.X.detach().sum()):
-            raise SolverError(f"The state overflows at t = {time:.6g}: the network diverges.", time)
+            members = indices(~self.X.detach().sum((0, 1, -1)).isfinite()) or None
+            message = f"The state overflows at t = {time:.6g}: the network diverges."
+            self._drop(SolverError(message, time, members=members), time)
         while self.rows.filled < len(self.times) and self.times[self.rows.filled] <= time:
             self.rows.add(self.X)
+
+    def _drop(self, error: SolverError, now: float) -> None:
+        """Go on without the members that an error blames, unless none would be left."""
+        blamed = self.failures.mask_of(error.members)
+        if (blamed | self.failures.mask).all() or not (blamed & ~self.failures.mask).any():
+            raise error
+        self.failures.add(blamed, now, str(error))
+        self._alive = torch.from_numpy(~self.failures.mask).to(self.X.device)[..., None]
+        self.X = self.X.where(self._alive, 0.0)
+        self.marcher.solver.drop(self._alive)
+        self.marcher.restart(now)
+        self._share()
 
     def _output_within(self, span: Span, X: Tensor) -> None:
         """The outputs before the end of a panel; one at its end belongs to what follows."""
@@ -163,12 +183,17 @@ class Simulation:
         while now < stop:
             if self.switches is not None:
                 self._choose_modes(self.switches, now, stop)
-            panel = self.marcher.next(now, self.X, stop)
-            span, X = panel.span, self._guarded(panel)
+            try:
+                panel = self.marcher.next(now, self.X, stop)
+            except SolverError as error:
+                self._drop(error, now)
+                continue
+            span, X, integral = panel.span, self._guarded(panel), panel.field.integral
             if self.switches is not None and (end := self.switches.first_end(X)) is not None and end < 1:
                 span = Span(now, max(now + end * span.width, math.nextafter(now, stop)))
-                X = self._within(X, span.width / panel.span.width * self.basis.points.numpy())
-            self.dynamics.add_panel(span, X)
+                places = span.width / panel.span.width * to_numpy(self.basis.points)
+                X, integral = self._within(X, places), None if integral is None else self._within(integral, places)
+            self.dynamics.add_panel(span, X, integral)
             self._output_within(span, X)
             now, self.X = span.stop, X[-1:]
             if self.switches is not None:
@@ -183,7 +208,8 @@ class Simulation:
         field = self.dynamics.at_point(times, self.equations.input(times, self.X), self.dynamics.delayed(times))
         self.X, changed = switches.choose(field, self.X, near)
         if changed and self.delays:
-            later = kinks(self.delays, self.past, now, self.last, [times[:0], np.array([now])])
+            known = [times[:0], np.array([now])]
+            later = kinks(self.delays, self.past, now, self.last, known, orders_for(self.settings.rtol))
             self.marcher.stops = np.union1d(self.marcher.stops, later)
 
     def _guarded(self, panel: Panel) -> Tensor:
@@ -198,7 +224,7 @@ class Simulation:
             parts = [actual(equations.sense(activation, states)) for activation in equations.may_jump]
             return torch.cat([part.flatten(1) for part in (*parts, *(f.forms(times, states) for f in functions))], 1)
 
-        crossed = jumps_within(values, self.basis.points.numpy())
+        crossed = jumps_within(values, to_numpy(self.basis.points))
         return no_derivative(X, _CROSSED_A_JUMP.format(span.start)) if crossed else X
 
     def _report(self, now: float) -> None:

@@ -16,6 +16,7 @@ from torchznn.clifford.delays.history import mix
 from torchznn.clifford.shapes import Layout
 from torchznn.core.guards import first_order_only, is_differentiated
 from torchznn.core.ode.collocation.basis import Basis
+from torchznn.core.results.base import to_numpy
 
 # A panel is searched at this many places for each node, and a crossing is then zoomed in on by this factor.
 _PLACES, _ZOOM, _ZOOMS = 8, 64, 8
@@ -79,7 +80,7 @@ class Switches:
         low, high, count = 0.0, 1.0, _PLACES * self.basis.degree
         for zoom in range(_ZOOMS if room.numel() else 0):
             places = torch.linspace(low, high, count + 1, dtype=torch.float64, device="cpu")
-            lowest = mix(self.basis.weights(places), room).amin(1).numpy()
+            lowest = to_numpy(mix(self.basis.weights(places), room).amin(1))
             if not (lowest < 0).any():
                 return high if zoom else None
             first = max(int(np.argmax(lowest < 0)), 1)
