@@ -11,12 +11,12 @@ import torch
 import yaml
 
 import torchznn as tz
-from benchmarks.common import best_time, in_fresh_process, report, setup, timed
+from benchmarks.common import in_fresh_process, report, setup, timed
 
 ALGEBRA = tz.Clifford(0, 3)
 TIMES = np.linspace(0, 10, 101)
 ACCURACY = 1e-5
-TOLERANCES = np.geomspace(1e-5, 1e-10, 31).tolist()
+TOLERANCES = np.geomspace(1e-3, 1e-11, 49).tolist()
 # The peer runs start by start, so this many are timed and stand for a larger batch. Both sides are judged on them.
 SAMPLE = 32
 
@@ -59,33 +59,70 @@ def error(states: np.ndarray, exact: np.ndarray) -> float:
     return float(np.median(np.abs(states[:, :SAMPLE] - exact).max(axis=(0, 2))))
 
 
+Run = Callable[[np.ndarray, float], np.ndarray]
+
+
+def compare(name: str, ours: Run, theirs: Run, starts: np.ndarray, compiling: float) -> list[Any]:
+    """One row: both sides at the same accuracy, timed in turns."""
+    sample = starts[:SAMPLE]
+    exact = ours(sample, 1e-12)
+    mine, other = loosest(ours, starts, exact), loosest(theirs, sample, exact)
+    errors = f"{error(ours(starts, mine), exact):.1e} / {error(theirs(sample, other), exact):.1e}"
+    turns = [
+        (timed(lambda: ours(starts, mine))[0], timed(lambda: theirs(sample, other))[0] * len(starts) / len(sample))
+        for _ in range(3 if len(starts) > 1 else 15)
+    ]
+    seconds, peer_seconds = np.min(turns, 0).tolist()
+    return [name, len(starts), errors, seconds, peer_seconds, compiling, peer_seconds / seconds]
+
+
+def solver_of(net: tz.CliffordHopfield, times: np.ndarray, device: torch.device) -> Run:
+    def run(starts: np.ndarray, tolerance: float) -> np.ndarray:
+        x0 = torch.from_numpy(starts).to(device).view(-1, net.neurons, net.algebra.dim)
+        return tz.solve(net, x0, times, rtol=tolerance, atol=tolerance).y.flatten(-2).cpu().numpy()
+
+    return run
+
+
 def against_jitcdde(neurons: int, counts: list[int], device: torch.device) -> list[list[Any]]:
     from benchmarks import clifford_peer
 
     matrices = [ALGEBRA.real_form(weight).numpy() for weight in weights(neurons)]
     compiling, peer = timed(lambda: clifford_peer.compile_network(*matrices))
-    building, net = timed(lambda: network(neurons).to(device))
-
-    def ours(starts: np.ndarray, tolerance: float) -> np.ndarray:
-        x0 = torch.from_numpy(starts).to(device).view(-1, neurons, 8)
-        return tz.solve(net, x0, TIMES, rtol=tolerance, atol=tolerance).y.flatten(-2).cpu().numpy()
 
     def theirs(starts: np.ndarray, tolerance: float) -> np.ndarray:
         return np.stack([clifford_peer.run(peer, start, TIMES, tolerance) for start in starts], 1)
 
-    rows = []
-    for count in counts:
-        starts = np.random.default_rng(1).normal(size=(count, 8 * neurons))
-        sample = starts[:SAMPLE]
-        exact = ours(sample, 1e-12)
-        mine, other = loosest(ours, starts, exact), loosest(theirs, sample, exact)
-        seconds = best_time(functools.partial(ours, starts, mine), 2)
-        runs = [timed(functools.partial(theirs, sample, other)) for _ in range(2)]
-        peer_seconds = min(run[0] for run in runs) * count / len(sample)
-        errors = f"{error(ours(starts, mine), exact):.1e} / {error(runs[0][1], exact):.1e}"
-        with_setup = (peer_seconds + compiling) / (seconds + building)
-        rows.append([8 * neurons, count, errors, seconds, peer_seconds, compiling, peer_seconds / seconds, with_setup])
+    ours, starts = solver_of(network(neurons).to(device), TIMES, device), np.random.default_rng(1).normal
+    return [compare(f"{8 * neurons} states", ours, theirs, starts(size=(n, 8 * neurons)), compiling) for n in counts]
+
+
+def real_network(
+    name: str, A: np.ndarray, B: np.ndarray, delays: Any, start: np.ndarray, spans: list[int], device: torch.device
+) -> list[list[Any]]:
+    """x' = −x + A tanh x + B tanh x(t − delays), from one start, with ten outputs in each unit of time."""
+    from benchmarks import clifford_peer
+
+    compiling, peer = timed(lambda: clifford_peer.compile_real(A, B, delays))
+    net, rows = tz.CliffordHopfield(tz.Clifford(0, 0), 1.0, A, B, delay=delays).to(device), []
+    for span in spans:
+        times = np.linspace(0, span, 10 * span + 1)
+        ours, theirs = solver_of(net, times, device), functools.partial(clifford_peer.run_real, peer, times)
+        rows.append(compare(f"{name}, to t = {span}", ours, theirs, start[None], compiling))
     return rows
+
+
+def lu(device: torch.device) -> list[list[Any]]:
+    """H. Lu, "Chaotic attractors in delayed neural networks"."""
+    A, B = np.array([[2.0, -0.1], [-5.0, 3.0]]), np.array([[-1.5, -0.1], [-0.2, -2.5]])
+    return real_network("Lu", A, B, 1.0, np.array([0.4, 0.6]), [10, 40], device)
+
+
+def many_delays(neurons: int, device: torch.device) -> list[list[Any]]:
+    random = np.random.default_rng(0)
+    A, B = random.normal(size=(2, neurons, neurons)) * 1.5 / neurons**0.5
+    delays = random.uniform(0.5, 1.5, (neurons, neurons))
+    return real_network(f"{neurons**2} delays", A, B, delays, random.normal(size=neurons), [10], device)
 
 
 def long_run(span: float, step: float | None) -> float:
@@ -107,9 +144,9 @@ def first_certificate(neurons: int, step: float | None) -> tuple[float, str]:
 def main() -> None:
     device = setup(__doc__)
     report(
-        f"Chaotic network on the reals to t = 10, at a median error of {ACCURACY:g} (seconds)",
-        ["real states", "starts", "error, ours / peer", "ours", "jitcdde", "its compilation", "ratio", "with set-up"],
-        against_jitcdde(2, [1, 256], device) + against_jitcdde(8, [1, 256], device),
+        f"On the reals, at a median error of {ACCURACY:g} (seconds)",
+        ["network", "starts", "error, ours / peer", "ours", "jitcdde", "its compilation", "speed-up"],
+        lu(device) + many_delays(16, device) + [row for n in (2, 8) for row in against_jitcdde(n, [1, 256], device)],
     )
     rows = []
     for name, step, spans in (("reals", None, (20.0, 200.0)), ("0.1Z", 0.1, (200.0, 2000.0))):

@@ -15,7 +15,7 @@ from torchznn.clifford.timescale import MAX_POINTS
 from torchznn.clifford.weights import StateFunction, takes_state
 from torchznn.core.errors import InputError
 from torchznn.core.io.named import pick
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, positive
 

@@ -7,7 +7,7 @@ import torch
 
 from torchznn.clifford.shapes import Layout
 from torchznn.core.errors import InputError
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import as_tensor, positive
 

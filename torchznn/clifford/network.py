@@ -287,6 +287,7 @@ class CliffordHopfield(System):
         simulation = Simulation(equations, start, self.timescale, needed, kernel, self.impulses, times, settings)
 
         def finish(X: Tensor) -> Solution:
+            X = kernel.without_gradient(X) if isinstance(kernel, Kernel) else X
             solution = report(t[: len(X)], X, self.layout.shape_like(lead.shape), simulation.stats)
             return simulation.failures.mark(solution)
 

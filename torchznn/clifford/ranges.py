@@ -1,6 +1,6 @@
 """Bounds on a signal over whole stretches of time, by interval arithmetic. They rest on no samples.
 
-A range is a pair (least, most) of arrays. Where nothing is known it is (−∞, ∞).
+A range is a pair (least, most) of arrays. Where nothing is known it is (−∞, ∞); within a formula, NaN.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.formula import FUNCTIONS, ONE, TIME, Formula, Sum
 from torchznn.core.signals.sampled import Sampled
@@ -40,7 +40,7 @@ def ranges(signal: Signal, low: np.ndarray, high: np.ndarray) -> Range:
         known = {ONE: (np.ones_like(low),) * 2, TIME: (low, high)}
         entries = np.array([_of_sum(formula, known) for formula in signal.formulas])
     least, most = np.moveaxis(entries, 0, -1).reshape(2, len(low), *signal.shape)
-    return least, most
+    return np.where(np.isnan(least), -np.inf, least), np.where(np.isnan(most), np.inf, most)
 
 
 def _of_samples(signal: Sampled, low: np.ndarray, high: np.ndarray) -> Range:
@@ -62,11 +62,7 @@ def _of_samples(signal: Sampled, low: np.ndarray, high: np.ndarray) -> Range:
 
 
 def _widened(least: np.ndarray, most: np.ndarray) -> Range:
-    return _unless_nan(least * (1 - _ROUNDING * np.sign(least)), most * (1 + _ROUNDING * np.sign(most)))
-
-
-def _unless_nan(least: np.ndarray, most: np.ndarray) -> Range:
-    return np.where(np.isnan(least), -np.inf, least), np.where(np.isnan(most), np.inf, most)
+    return least * (1 - _ROUNDING * np.sign(least)), most * (1 + _ROUNDING * np.sign(most))
 
 
 def _hull(*values: np.ndarray) -> Range:
@@ -80,12 +76,16 @@ def _of_sum(formula: Sum, known: dict[tuple, Range]) -> Range:
         if isinstance(weight, complex):
             return _hull(least * np.nan)
         if term not in known:
-            known[term] = _of_term(term[0], *(_of_sum(argument, known) for argument in term[1:]))
+            arguments = [_of_sum(argument, known) for argument in term[1:]]
+            # An operation such as step would turn an undefined argument into a number.
+            undefined = np.where(np.isnan(arguments).any((0, 1)), np.nan, 0.0)
+            low, high = _of_term(term[0], *arguments)
+            known[term] = low + undefined, high + undefined
         if weight:
             ends = weight * known[term][0], weight * known[term][1]
             # Rounding is monotone, so a sum of the ends bounds the sum as it is computed.
             least, most = least + ends[weight < 0], most + ends[weight > 0]
-    return _unless_nan(least, most)
+    return least, most
 
 
 def _of_term(name: str, a: Range, b: Range | None = None) -> Range:
@@ -97,7 +97,7 @@ def _of_term(name: str, a: Range, b: Range | None = None) -> Range:
         a = _size(a)
     elif name not in f"{_RISING} {_STAIRS} acos arccos".split():
         return _hull(a[0] * np.nan)
-    return _hull(*(FUNCTIONS[name](torch.from_numpy(end)).numpy() for end in a))
+    return _hull(*(to_numpy(FUNCTIONS[name](torch.from_numpy(end))) for end in a))
 
 
 def _size(a: Range) -> Range:

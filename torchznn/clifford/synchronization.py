@@ -23,9 +23,9 @@ from torchznn.clifford.stability.certify import (
 from torchznn.clifford.stability.error_system import ErrorSystem, NoTest, error_system
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.solve import System
-from torchznn.core.results.base import to_numpy
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import as_tensor, choice, keep, own_dtype, positive

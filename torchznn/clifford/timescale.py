@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchznn.core import quadrature
 from torchznn.core.errors import InputError
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, as_times, cast, placement, positive

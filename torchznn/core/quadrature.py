@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import InputError
+from torchznn.core.modes import to_numpy
 
 _ROOTS, _DOUBLE_WEIGHTS = np.polynomial.legendre.leggauss(5)
 NODES, WEIGHTS = (_ROOTS + 1) / 2, _DOUBLE_WEIGHTS / 2
@@ -15,7 +16,9 @@ NODES, WEIGHTS = (_ROOTS + 1) / 2, _DOUBLE_WEIGHTS / 2
 TO_POWERS = np.linalg.inv(np.vander(NODES, increasing=True))
 
 MAX_PANELS = 100_000
+# After this many halvings a panel is as narrow as the rounding of its ends.
 _MAX_HALVINGS = 48
+_ROUNDINGS = 64
 # Two checks lie at the very ends, where a jump would hide from the nodes.
 _CHECKS = np.array([1e-9, 0.37, 1 - 1e-9])
 _SAMPLES = np.concatenate([NODES, _CHECKS])
@@ -56,10 +59,9 @@ def resolve(
         samples = function(nodes(low, high, _SAMPLES).ravel()).unflatten(0, (len(low), len(_SAMPLES)))
         flat = samples.detach().reshape(len(low), len(_SAMPLES), -1)
         size = flat.abs().amax(1)
-        misfit = (like(_MISFIT, flat.real).to(flat.dtype) @ flat).abs().amax(1) - 64 * torch.finfo(
-            size.dtype
-        ).eps * size
-        rough = (misfit * like(high - low, size)[:, None] > atol + rtol * size).any(1).cpu().numpy()
+        rounding = _ROUNDINGS * torch.finfo(size.dtype).eps * size
+        misfit = (like(_MISFIT, flat.real).to(flat.dtype) @ flat).abs().amax(1) - rounding
+        rough = to_numpy((misfit * like(high - low, size)[:, None] > atol + rtol * size).any(1))
         if not rough.any() or halvings == _MAX_HALVINGS:
             done.append(Panels(low, high, samples[:, : len(NODES)]))
             break

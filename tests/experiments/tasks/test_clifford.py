@@ -88,3 +88,39 @@ def test_bad_files(old, new, message):
     Path("bad.yaml").write_text(NETWORK.replace(old, new))
     with pytest.raises(tz.InputError, match=message):
         tz.Synchronization.read("bad.yaml")
+
+
+def test_every_feature_from_every_format(run_task):
+    settings = {"algebra": [0, 0], "C": [[1, 0], [0, 2]], "A": [[2, -0.1], [-5, 3]], "B": [[-1.5, 0], [0, -2.5]]}
+    settings |= {"A_outside": [[1, 0], [-4, 2]], "threshold": [0.5, 1], "switch_by": "source", "x0": [0.4, 0.6]}
+    settings |= {"delay": [[1, 0.5], [0.2, 0.7]], "leakage_delay": [0, 0.1], "delayed_activation": "sin(x)"}
+    settings |= {"impulse_times": 0.5, "impulse_period": 0.5, "impulse_gain": [0.1, -0.2], "impulse_shift": 0.3}
+    settings |= {"impulse_function": "0.1 * x^2"}
+    arguments = {name: settings[name] for name in ("C", "B", "delay", "leakage_delay", "delayed_activation")}
+    A = tz.clifford.Memristive(settings["A"], settings["A_outside"], [0.5, 1], by="source")
+    impulses = tz.clifford.Impulses(0.5, [0.1, -0.2], 0.3, lambda t, x: 0.1 * x**2, period=0.5)
+    expected = tz.solve(tz.CliffordHopfield(tz.Clifford(0, 0), A=A, impulses=impulses, **arguments), [0.4, 0.6], [0, 1])
+    Path("a.json").write_text(json.dumps(settings))
+    np.savez("a.npz", **settings)
+    savemat("a.mat", settings)
+    for path in ("a.json", "a.npz", "a.mat"):
+        sol = tz.solve(tz.CliffordHopfield.read(path), tz.clifford.read_starts(path)[0], [0, 1])
+        assert sol.y.numpy() == pytest.approx(expected.y.numpy(), abs=1e-12)
+    metrics, folder = run_task("simulate", "experiment=clifford_file", "network.path=a.mat", "duration=1")
+    assert metrics["verdict"] == "unknown" and "memristive" in metrics["reason"]
+    drive = tz.load(folder / "solution.npz").states["drive"]
+    assert drive[-1, :, 0].numpy() == pytest.approx(expected.y[-1].numpy(), abs=1e-6)
+
+
+def test_formulas_in_a_file():
+    Path("a.yaml").write_text(
+        "algebra: [0, 0]\nC: [[1 + sin(t), 0], [0, 1]]\nA: [[tanh(xj), cos(xj)], [xi, t]]\nx0: [cos(t), 1]\n"
+        "impulses: {times: [0.5], gain: -0.5}"
+    )
+
+    def A(t, x):
+        return [[x[0].tanh(), x[1].cos()], [x[1], t]]
+
+    net = tz.CliffordHopfield(tz.Clifford(0, 0), ["1 + sin(t)", 1], A, impulses=tz.clifford.Impulses(0.5, -0.5))
+    sol = tz.solve(tz.CliffordHopfield.read("a.yaml"), tz.clifford.read_starts("a.yaml")[0], [0, 1])
+    assert sol.y.numpy() == pytest.approx(tz.solve(net, [1.0, 1.0], [0, 1]).y.numpy(), abs=1e-8)

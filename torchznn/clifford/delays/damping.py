@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchznn.core.guards import is_differentiated
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.collocation.basis import Basis
-from torchznn.core.results.base import to_numpy
 
 # Rates that differ by less than this over a panel share one matrix, and the iteration takes up the difference.
 _MILD = 2.0

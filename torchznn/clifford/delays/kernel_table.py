@@ -8,7 +8,7 @@ import torch
 from torchznn.clifford.timescale import MAX_POINTS
 from torchznn.core import quadrature
 from torchznn.core.errors import InputError
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.sampled import Sampled
 
@@ -36,7 +36,7 @@ class KernelTable:
         self._dtype = torch.float32 if single else torch.float64
         self._rounding = 16 * torch.finfo(self._dtype).eps
         low, high, values = self._survey(reach)
-        masses = (quadrature.weights(low, high) * values.numpy()).sum(1)
+        masses = (quadrature.weights(low, high) * to_numpy(values)).sum(1)
         tails = masses[::-1].cumsum()[::-1]
         self.mass = float(tails[0])
         if not self.mass > 0:
@@ -56,7 +56,7 @@ class KernelTable:
             self.limit = -math.log(self.tolerance) / self.support / 2
         kept = kept if reach == math.inf else len(low)
         #: Between these lags the kernel is one of the `quartics`.
-        self.edges = self._coarsen(low[:kept], high[:kept], values[:kept].numpy())
+        self.edges = self._coarsen(low[:kept], high[:kept], to_numpy(values[:kept]))
         samples = self(quadrature.nodes(self.edges[:-1], self.edges[1:]))
         powers = samples @ quadrature.TO_POWERS.T / np.diff(self.edges)[:, None] ** np.arange(5)
         self.quartics = PPoly(powers.T[::-1], self.edges)
@@ -77,7 +77,7 @@ class KernelTable:
             values = values.clip(0)
         if (bad := ~(values >= -1e-12 * np.abs(values).max(initial=0)) | (values == math.inf)).any():
             raise InputError(
-                f"The kernel is {values[bad][0]:g} at the lag {flat.numpy()[bad][0]:.6g}; it must be finite and not "
+                f"The kernel is {values[bad][0]:g} at the lag {np.ravel(lags)[bad][0]:.6g}; it must be finite and not "
                 "negative. A sign belongs in G."
             )
         return values.clip(0).reshape(np.shape(lags))
@@ -101,7 +101,7 @@ class KernelTable:
                     break
                 raise
             parts.append(part._replace(values=part.values.double()))
-            added = float((quadrature.weights(part.low, part.high) * part.values.numpy()).sum())
+            added = float((quadrature.weights(part.low, part.high) * to_numpy(part.values)).sum())
             mass, start, stop = mass + added, stop, 2 * stop
         return quadrature.join(*parts)
 

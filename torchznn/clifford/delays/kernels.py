@@ -14,7 +14,9 @@ from torchznn.clifford.ranges import has_ranges, ranges
 from torchznn.clifford.timescale import TimeScale
 from torchznn.core import quadrature
 from torchznn.core.errors import InputError
-from torchznn.core.results.base import Result, to_numpy
+from torchznn.core.guards import no_derivative_by
+from torchznn.core.modes import to_numpy
+from torchznn.core.results.base import Result
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, keep, positive
@@ -131,6 +133,12 @@ class Kernel:
         if len(missed := self.table.misses(lags)):
             self._hints = np.union1d(self._hints, missed)
             self.table = KernelTable(self._signal, self._end, self.tolerance, self._hints)
+
+    def without_gradient(self, result: Tensor) -> Tensor:
+        """The same `result`, whose derivative by anything inside the kernel's function raises."""
+        lags = torch.from_numpy(self.table.edges[[0, len(self.table.edges) // 2]]).to(self._signal.device)
+        message = "A Kernel takes no gradients. Detach what it depends on, or use tz.ExponentialKernel."
+        return no_derivative_by(result, [self._signal.values(lags)], message)
 
     def _check_bound(self) -> None:
         if not has_ranges(self._bound):

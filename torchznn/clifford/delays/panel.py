@@ -14,9 +14,9 @@ from torchznn.clifford.delays.equations import Field
 from torchznn.clifford.delays.history import Span, mix
 from torchznn.clifford.delays.switching import Switches
 from torchznn.core.guards import is_differentiated
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Settings
 from torchznn.core.quadrature import like
-from torchznn.core.results.base import to_numpy
 
 MAX_ITERATIONS = 48
 # After this many passes, a change that has stopped shrinking ends the try.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchznn.clifford.timescale import WATERSHED, TimeScale
 from torchznn.core.errors import InputError
 from torchznn.core.guards import first_order_only, is_differentiated, no_derivative
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
 
 # A delay may pass its bound by this share, as one that was computed in float32 does.

@@ -24,10 +24,10 @@ from torchznn.clifford.timescale import TimeScale
 from torchznn.clifford.weights import StateFunction
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.guards import is_differentiated, no_derivative
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.collocation.basis import radau_basis
 from torchznn.core.ode.failures import Failures, indices
 from torchznn.core.ode.flow import Settings
-from torchznn.core.results.base import to_numpy
 from torchznn.core.tensors import Rows
 
 _METHODS = ("auto", "collocation", "radau", "dopri5")

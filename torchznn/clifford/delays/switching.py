@@ -15,8 +15,8 @@ from torchznn.clifford.delays.equations import Field
 from torchznn.clifford.delays.history import mix
 from torchznn.clifford.shapes import Layout
 from torchznn.core.guards import first_order_only, is_differentiated
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.collocation.basis import Basis
-from torchznn.core.results.base import to_numpy
 
 # A panel is searched at this many places for each node, and a crossing is then zoomed in on by this factor.
 _PLACES, _ZOOM, _ZOOMS = 8, 64, 8

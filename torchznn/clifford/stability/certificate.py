@@ -11,7 +11,7 @@ from torchznn.clifford.stability import lmi, m_matrix
 from torchznn.clifford.stability.error_system import ErrorSystem
 from torchznn.clifford.stability.lmi import Multipliers
 from torchznn.core.errors import InputError
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.results.certificate import Certificate
 from torchznn.core.results.plotting import draw_norm, panels
 from torchznn.core.results.solution import Solution

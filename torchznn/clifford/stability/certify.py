@@ -12,7 +12,7 @@ from torchznn.clifford.stability.error_system import ErrorSystem
 from torchznn.clifford.stability.lmi import Multipliers
 from torchznn.clifford.stability.lmi_search import SMOOTHING, Search
 from torchznn.core.errors import InputError, MissingExtraError
-from torchznn.core.results.base import to_numpy
+from torchznn.core.modes import to_numpy
 from torchznn.core.tensors import as_tensor
 
 _MAX_STAGES = 10

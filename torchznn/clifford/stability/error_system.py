@@ -15,7 +15,8 @@ from torchznn.clifford.ranges import Range, has_ranges, ranges
 from torchznn.clifford.stability.halanay import Lags
 from torchznn.clifford.weights import Bounded, Memristive, StateFunction
 from torchznn.core.errors import InputError
-from torchznn.core.results.base import Result, to_numpy
+from torchznn.core.modes import to_numpy
+from torchznn.core.results.base import Result
 from torchznn.core.signals.base import Signal
 
 # How long a stretch of time is searched for a delay that breaks its bound.
