@@ -12,8 +12,7 @@ import numpy as np
 from torchznn.clifford.delays.point_delay import Delay
 from torchznn.clifford.timescale import WATERSHED, TimeScale
 
-# For the first, second, ... derivative: how many of its jumps are worth listing for each time that causes them.
-_BRANCHES = (np.inf, 1024, 64, 12, 4, 4, 4)
+_HIGHER_BRANCHES = (48, 12, 4, 4, 4)
 # The most values of delays that one search evaluates.
 _MAX_VALUES = 4_000_000
 _MAX_GRID = 100_000
@@ -48,14 +47,16 @@ def corners(delay: Delay, start: float, stop: float) -> np.ndarray:
     return centres
 
 
+def _is_affordable(delay: Delay, sources: np.ndarray) -> bool:
+    taps = delay.bounds.size
+    return len(sources) * (taps if delay.signal.constant else len(_CELLS) * taps**2) <= _MAX_VALUES
+
+
 def _arrivals(delay: Delay, sources: np.ndarray, start: float, stop: float, zooms: int) -> np.ndarray:
     """The times t from `start` to `stop` at which t − d(t) passes one of the `sources`."""
     if delay.signal.constant:
-        lengths = np.unique(delay.lengths(sources[:1]))
-        return (sources[:, None] + lengths).ravel() if len(sources) * len(lengths) <= _MAX_VALUES else sources[:0]
+        return (sources[:, None] + np.unique(delay.lengths(sources[:1]))).ravel()
     taps = delay.bounds.size
-    if len(sources) * len(_CELLS) * taps**2 > _MAX_VALUES:
-        return sources[:0]
 
     def looked_at(t: np.ndarray) -> np.ndarray:
         return t[..., None] - delay.lengths(t.ravel()).reshape(*t.shape, taps)
@@ -89,28 +90,46 @@ def seen_in_gaps(scale: TimeScale, start: float, stop: float) -> tuple[np.ndarra
 
 
 def kinks(
-    delays: Sequence[Delay], scale: TimeScale, start: float, stop: float, known: list[np.ndarray], orders: int
+    delays: Sequence[Delay],
+    scale: TimeScale,
+    start: float,
+    stop: float,
+    known: list[np.ndarray],
+    branches: Sequence[float],
 ) -> np.ndarray:
-    """The times at which one of the first `orders` derivatives of the state jumps.
+    """The times at which one of the first few derivatives of the state jumps.
 
     `known[k]` lists times at which the kth derivative does. Each delay passes such a time on, one derivative higher.
     """
     reach = max((delay.reach for delay in delays), default=0.0)
     low, high = scale.pieces(start, stop)
     sources, found, causes = known[0], np.empty(0), sum(map(len, known))
-    for order, branches in enumerate(_BRANCHES[:orders], 1):
+    for order, most in enumerate(branches, 1):
         zooms = _ZOOMS_FOR_JUMPS if order == 1 else _ZOOMS_FOR_KINKS
-        passed = [_arrivals(delay, sources, start, stop, zooms) for delay in delays if len(sources)]
-        times = np.concatenate([found[:0], *passed])
+        passed = [found[:0]]
+        for delay in delays if len(sources) else ():
+            if _is_affordable(delay, sources):
+                passed.append(_arrivals(delay, sources, start, stop, zooms))
+            elif order <= 2:
+                delay.refusal = f"{delay.signal.name} has too many entries to place the kinks that its gradient needs."
+        times = np.concatenate(passed)
         times = times[(times > max(start, low[0])) & (times < high[low.searchsorted(times, "right") - 1])]
         given = known[order] if order < len(known) else found[:0]
         sources = _apart(np.concatenate([given, times]), found, _SAME * reach if order > 1 else 0.0)
-        if order > 1 and len(sources) > branches * causes:
+        if len(sources) > most * max(causes, 1):
             return np.union1d(found, given)
         found = np.sort(np.concatenate([found, sources]))
     return found
 
 
-def orders_for(rtol: float) -> int:
-    """How many derivatives matter. A jump in a higher one stays below the tolerance in most panels."""
-    return max(round(-math.log10(max(rtol, 1e-13)) * _ORDERS_PER_DIGIT), 2)
+def branches_for(rtol: float, differentiated: bool) -> tuple[float, ...]:
+    """For the first, second, ... derivative: how many of its jumps are worth listing for each time that causes them.
+
+    A jump in a higher derivative stays below the tolerance in most panels. The error control does not see the
+    derivatives by parameters, which jump one order earlier than the state, so more is listed for them.
+    """
+    rtol = max(rtol, 1e-13)
+    orders = max(round(-math.log10(rtol) * _ORDERS_PER_DIGIT), 2)
+    # Passing over kinks in the second derivative takes about this many panels.
+    branches = (math.inf, max(0.7 * rtol ** (-1 / 3), 16), *_HIGHER_BRANCHES)[:orders]
+    return (math.inf, *branches) if differentiated else branches

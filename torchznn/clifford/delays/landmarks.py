@@ -1,8 +1,10 @@
 """The times on which a run's panels must end, gathered from its history, signals, impulses, kernel and scale."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from torchznn.clifford.delays.breakpoints import corners, kinks, orders_for, seen_in_gaps
+from torchznn.clifford.delays.breakpoints import corners, kinks, seen_in_gaps
 from torchznn.clifford.delays.history import Start
 from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.delays.memory import horizon
@@ -33,6 +35,7 @@ def panel_ends(
     impulses: np.ndarray,
     last: float,
     settings: Settings,
+    branches: Sequence[float],
 ) -> np.ndarray:
     """All that is known before the run from `start` to `last`. The `scale` reaches into the past."""
     first, reach = start.t0, max((delay.reach for delay in delays), default=0.0)
@@ -43,4 +46,4 @@ def panel_ends(
     if isinstance(kernel, Kernel) and len(kernel.table.jumps):
         edges = np.unique(np.r_[first, *scale.pieces(first - kernel.table.reach, last)][:-1])
         turns = np.r_[turns, (np.r_[edges, jumps][:, None] + kernel.table.jumps).ravel()]
-    return kinks(delays, scale, first, last, [jumps, turns, bends], orders_for(settings.rtol))
+    return kinks(delays, scale, first, last, [jumps, turns, bends], branches)

@@ -37,8 +37,8 @@ class Delay:
         self._dense = self.scale.is_real
         self._fixed: np.ndarray | None = None
         self.learned = False
-        #: Whether the state jumps in the past that it reads.
-        self.meets_jumps = False
+        #: Why a gradient by the delay would be wrong in this run, if it would.
+        self.refusal = ""
         if signal.constant:
             values = self._raw(np.zeros(1))
             self.learned = is_differentiated(values)
@@ -86,14 +86,14 @@ class Delay:
             return np.broadcast_to(self._fixed.ravel(), (len(t), self._fixed.size))
         return np.nan_to_num(to_numpy(self._raw(t))).clip(0, self.bounds).reshape(len(t), -1)
 
-    @torch.no_grad()
     def check(self, start: float, stop: float) -> None:
         """Look at d on the scale from `start` to `stop`, so that a bad delay is named before any work is done."""
         if self._fixed is None:
             first, last = self.signal.span
             count = min(_CHECKED_TIMES, 2 + _CHECKED_ENTRIES // self.bounds.size)
             times = self.scale.locate(np.linspace(max(start, first), min(stop, last), count))[1].clip(first, last)
-            self._checked(self._raw(times), times)
+            self._checked(values := self._raw(times), times)
+            self.learned = is_differentiated(values)
 
     def back(self, t: np.ndarray) -> Lookback:
         """The times of the scale nearest to t − d(t)."""
@@ -112,7 +112,6 @@ class Delay:
                 f"{self.signal.name} asks for a gradient, but on a scale with gaps the trajectory jumps with the "
                 "delay. Detach it, or use the reals."
             )
-        if self.meets_jumps:
-            message = f"{self.signal.name} takes no gradient where it reads an impulse or a jump of the history."
-            values = no_derivative(values, f"{message} Detach it, or use differences.")
-        return values.detach() - first_order_only(values, f"a network's {self.signal.name}")
+        if self.refusal:
+            values = no_derivative(values, f"{self.refusal} Detach it, or use differences.")
+        return values.detach() - first_order_only(values, f"A network's {self.signal.name}")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.clifford.delays.breakpoints import kinks, orders_for
+from torchznn.clifford.delays.breakpoints import branches_for, kinks
 from torchznn.clifford.delays.coupling import actual, relative
 from torchznn.clifford.delays.dynamics import Dynamics
 from torchznn.clifford.delays.equations import Equations
@@ -34,6 +34,10 @@ _METHODS = ("auto", "collocation", "radau", "dopri5")
 # Pieces of the scale whose delays and inputs are evaluated at once, unless that makes more than `_BLOCK` numbers.
 _CHUNK = 256
 _BLOCK = 2**20
+# A number that is gathered from the past costs as much as this many of the state.
+_GATHER = 4
+# A switch is followed through the delays up to this derivative.
+_SWITCH_ORDERS = 3
 
 _CROSSED_A_JUMP = (
     "The state crosses a jump of an activation or of a weight near t = {:.6g}, and the derivative would miss how "
@@ -73,8 +77,11 @@ class Simulation:
             kernel.look_at(times - self.first)
         survey_history(start, self.delays, kernel, self.past, times)
         for delay in self.delays:
-            delay.meets_jumps = bool(len(self.kicks) or (start.jumps >= self.first - delay.reach).any())
-        numbers = self.X.numel() * max((delay.shape[-2] for delay in self.delays if delay.shape), default=1)
+            if len(self.kicks) or (start.jumps >= self.first - delay.reach).any():
+                delay.refusal = (
+                    f"{delay.signal.name} takes no gradient where it reads an impulse or a jump of the history."
+                )
+        numbers = self.X.numel() * max((_GATHER * delay.shape[-2] for delay in self.delays if delay.shape), default=1)
         self.basis = radau_basis(degree_for(numbers, settings.rtol), torch.float64, torch.device("cpu"))
         self.dynamics = Dynamics(equations, start, self.past, delays, kernel, self.basis, settings)
         self.switches: Switches | None = None
@@ -82,7 +89,9 @@ class Simulation:
             self.switches = Switches(equations.threshold, equations.layout, self.basis, self.X, settings.rtol)
         stops = times[:0]
         if not scale.min_graininess:
-            stops = panel_ends(start, self.delays, kernel, self.past, self.kicks, self.last, settings)
+            differentiated = is_differentiated(self.X) or any(delay.learned for delay in self.delays)
+            branches = branches_for(settings.rtol, differentiated)
+            stops = panel_ends(start, self.delays, kernel, self.past, self.kicks, self.last, settings, branches)
         solver = PanelSolver(self.dynamics, self.switches, settings)
         self.marcher = Marcher(solver, settings, self.first, self.last, stops)
 
@@ -209,7 +218,8 @@ class Simulation:
         self.X, changed = switches.choose(field, self.X, near)
         if changed and self.delays:
             known = [times[:0], np.array([now])]
-            later = kinks(self.delays, self.past, now, self.last, known, orders_for(self.settings.rtol))
+            branches = branches_for(self.settings.rtol, is_differentiated(self.X))[:_SWITCH_ORDERS]
+            later = kinks(self.delays, self.past, now, self.last, known, branches)
             self.marcher.stops = np.union1d(self.marcher.stops, later)
 
     def _guarded(self, panel: Panel) -> Tensor:

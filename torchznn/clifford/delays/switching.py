@@ -136,7 +136,7 @@ class Switches:
                 gain = actual(self.rate(field, X) - old)
             X = X + relative(gain * (earlier * slot).sum(-1, keepdim=True))
         self._set(*after, X)
-        return first_order_only(X, "a switch of a memristive weight")
+        return first_order_only(X, "A switch of a memristive weight")
 
 
 def _slots(cells: Tensor, like: Tensor) -> list[Tensor]:
