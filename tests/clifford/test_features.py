@@ -326,3 +326,25 @@ def test_real_networks_take_vectors_and_matrices():
 def test_bad_input(changes, message):
     with pytest.raises(tz.InputError, match=message):
         tz.solve(tz.CliffordHopfield(REAL, **LU | changes), [0.4, 0.6], [0, 1.0])
+
+
+@pytest.mark.parametrize("name", ["varying delays", "signals", "functions of the state", "memristive", "impulses"])
+def test_an_accelerator_agrees_with_the_cpu(name, accelerator):
+    W = draw(0, 2, 2)
+    settings = {
+        "varying delays": {
+            "delay": [["0.2 + 0.1 * sin(t)", 0.1], [0, 0.3]],
+            "max_delay": 0.3,
+            "leakage_delay": [0, 0.1],
+        },
+        "signals": {"A": [["sin(t)", 1], [0, 1]], "C": ["1 + t", 1]},
+        "functions of the state": {"A": [["sin(xi)", 1], ["xj", 1]]},
+        "memristive": {"A": Memristive(W + 3 * torch.eye(2), W, 0.7)},
+        "impulses": {"impulses": Impulses(0.3, [0.1, 0.2], [1, 0], "sin(x)")},
+    }[name]
+    net = tz.CliffordHopfield(REAL, **LU | {"delay": 0.2, "timescale": SCALES["hybrid"]} | settings)
+    pair, starts = tz.Synchronization(net, 1.0, k3=0.1), draw(1, 2, 2)
+    expected = tz.solve(pair, list(starts), [0, 1.1], rtol=1e-5).y
+    sol = tz.solve(pair.to(accelerator), list(starts.to(accelerator)), [0, 1.1], rtol=1e-5)
+    assert_close(sol.y.cpu(), expected, rtol=0, atol=1e-5)
+    assert pair.certify().verdict == pair.cpu().certify().verdict

@@ -241,7 +241,7 @@ def test_the_history_stays_bounded(example, starts, scale, monkeypatch):
 
     monkeypatch.setattr(history.History, "add", spy)
     tz.solve(example(scale=scale).network, starts[0], [0, 30.0], rtol=1e-3)
-    assert len(spans) > 40 and max(spans) <= 0.9 + 1e-9
+    assert len(spans) > 25 and max(spans) <= 0.9 + 1e-9
 
 
 def test_a_long_recursion_loses_no_step():

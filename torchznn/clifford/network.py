@@ -23,11 +23,13 @@ from torchznn.clifford.timescale import TimeScale
 from torchznn.clifford.weights import Memristive, StateFunction, Weight, as_weight, shared_threshold
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.io.files import PathLike
+from torchznn.core.ode.field import nudged
 from torchznn.core.ode.flow import Settings
-from torchznn.core.ode.solve import System
+from torchznn.core.ode.system import System
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Constant, Signal
 from torchznn.core.signals.convert import as_signal
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, broadcast_batches, cast, keep, own_dtype, placement
 
 #: (times, states (T, copies, *batch, n), the shape of one state, stats) ↦ the solution
@@ -252,6 +254,19 @@ class CliffordHopfield(System):
         adapts = self._adaptable and self._like.dtype == torch.float64
         dtype, device = placement(*signals, None if adapts else self._like)
         return signals[0](t0).to(self._like.device if device.type == "cpu" else device, dtype), signals
+
+    @property
+    def continuous(self) -> bool:  # type: ignore[override]
+        """Whether the scale holds an interval."""
+        return not self.timescale.min_graininess
+
+    def time_dependence(self, state: tuple[Tensor, list[Signal]], t0: float) -> list[Trace]:
+        """How the weights that are functions of (t, x) move with time, near the `state` at `t0`."""
+        functions = [weight for weight in self.weights().values() if isinstance(weight, StateFunction)]
+        if not functions or not self.continuous:
+            return []
+        x = nudged(state[0].detach().reshape(-1, *self.layout.written)[0])
+        return [function.trace(x) for function in functions]
 
     def evolve(self, state: tuple[Tensor, list[Signal]], t: Tensor, settings: Settings) -> Solution:
         """Run from the `state` of `initial_state` through the times `t`, with the `settings` of `solve`."""

@@ -25,9 +25,10 @@ from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike
 from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Settings
-from torchznn.core.ode.solve import System
+from torchznn.core.ode.system import System
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Signal
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, choice, keep, own_dtype, positive
 
 
@@ -96,6 +97,15 @@ class Synchronization(System):
         if not isinstance(y0, tuple | list) or len(y0) != 2:
             raise InputError("A pair starts from (x0, y0): a state or a history each for drive and response.")
         return self.network.read_starts({"x0": y0[0], "y0": y0[1]}, t0)
+
+    @property
+    def continuous(self) -> bool:  # type: ignore[override]
+        """Whether the scale holds an interval."""
+        return self.network.continuous
+
+    def time_dependence(self, state: tuple[Tensor, list[Signal]], t0: float) -> list[Trace]:
+        """That of the network, near the drive's `state` at `t0`."""
+        return self.network.time_dependence(state, t0)
 
     def evolve(self, state: tuple[Tensor, list[Signal]], t: Tensor, settings: Settings) -> Solution:
         """Run from the `state` of `initial_state` through the times `t`, with the `settings` of `solve`."""

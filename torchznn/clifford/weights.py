@@ -1,6 +1,7 @@
 """The forms that a weight takes: a tensor, a signal, a function of the state, or two values and a threshold."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.signals.function import FullPrecision
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, choice, keep, own_dtype
 
 
@@ -126,7 +128,7 @@ class StateFunction(nn.Module):
 
     def _call(self, t: Tensor, x: Tensor) -> Tensor:
         with FullPrecision():
-            value = self.function(t.to(x.dtype), x)
+            value = self.function(t, x)
         return as_tensor(value, f"The value of {self.name}", x.dtype, x.device, finite=False, real=True)
 
     def _checked(self, t: Tensor, x: Tensor) -> Tensor:
@@ -140,6 +142,13 @@ class StateFunction(nn.Module):
                 f"{self.name} is a function of (t, x) that fails on a {x.dtype} state {tuple(x.shape)}: {error!r}."
                 f"{advice}"
             ) from error
+
+    def trace(self, x: Tensor) -> Trace:
+        """Its course in time at the one state x."""
+        size = math.prod(self.shape) + x.numel()
+        return Trace(
+            lambda t: self(t, x.expand(len(t), *x.shape)), size=size, batched=self._vectorised, device=x.device
+        )
 
     def forward(self, t: Tensor, x: Tensor) -> Tensor:
         """The values (P, *shape) at the times (P,) and the states (P, ...)."""

@@ -24,8 +24,8 @@ _ORDERS_PER_DIGIT = 0.75
 
 
 def corners(delay: Delay, start: float, stop: float) -> np.ndarray:
-    """Where the delay's own slope jumps, as that of |sin t| does. Only a corner stays sharp under a zoom."""
-    if delay.signal.constant or not delay.bound:
+    """Where a function's slope jumps, as that of |sin t| does. Only a corner stays sharp under a zoom."""
+    if not delay.bound:
         return np.empty(0)
 
     def bends(grid: np.ndarray, order: int) -> np.ndarray:

@@ -69,8 +69,8 @@ class Start:
         self.signals, self.layout, self.batch, self.t0, self.like = signals, layout, batch, t0, like
         self.constant = all(signal.constant for signal in signals)
         self.max_step = min(signal.max_step for signal in signals)
-        #: Where the histories jump, and where they jump or hold a pulse, as far as they have been surveyed.
-        self.jumps = self.marks = np.empty(0)
+        #: Where the histories jump, where they jump or hold a pulse, and where they bend, once they are surveyed.
+        self.jumps = self.marks = self.knots = np.empty(0)
         self.state = self._evaluate(np.array([t0]))
 
     def __call__(self, times: np.ndarray) -> Tensor:
