@@ -9,12 +9,15 @@ from torch import Tensor
 from torchznn.clifford.delays.history import Span
 from torchznn.clifford.delays.panel import MAX_ITERATIONS, Panel, PanelSolver
 from torchznn.core.errors import SolverError
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.failures import indices
 from torchznn.core.ode.flow import Settings
 
 # A jump is known to this share of the times around it.
 _BLUR = 1e-14
 _MAX_GROWTH = 4.0
+# One gap between nodes holds a jump or a corner if it has this share of all the change.
+_MOST = 0.6
 # A failure is that of the members whose error is at least this share of the worst.
 _BLAMED = 0.5
 # A panel this much narrower than the run is closing in on a jump, and no longer scales its tolerance to a small state.
@@ -49,7 +52,7 @@ class Marcher:
     def restart(self, now: float) -> None:
         """Forget what the panels so far have taught."""
         self._width = math.inf
-        #: Ends that bracket a jump which no one announced, the nearest last.
+        #: Ends that bracket a jump or a corner which no one announced, the nearest last.
         self._brackets: list[float] = []
         self._refused: Panel | None = None
         self._failures = self._forced = self._slow = 0
@@ -117,13 +120,13 @@ class Marcher:
             _MAX_GROWTH,
         )
         if panel.error <= 1 and panel.strain <= most_strain:
-            if self._brackets and _jump_in(panel):
+            if self._brackets and _break_in(panel):
                 self._brackets.clear()
             # A panel that a stop cut short says little about wider ones.
             self._width = width * factor if width > 0.5 * self._width else max(self._width, width * factor)
             self._failures = self._forced = 0
             return True
-        if panel.error < math.inf and panel.error > 1 and (bracket := _jump_in(panel)):
+        if panel.error < math.inf and panel.error > 1 and (bracket := _break_in(panel)):
             self._brackets += [end for end in bracket[::-1] if panel.span.start < end < panel.span.stop]
             if self._brackets and self._brackets[-1] < panel.span.stop:
                 return False
@@ -146,12 +149,19 @@ class Marcher:
 
 
 @torch.no_grad()
-def _jump_in(panel: Panel) -> tuple[float, float] | None:
-    """Two neighbouring times of a panel between which the rate of one entry does most of its moving."""
-    moves = (panel.g.diff(dim=0).abs_() / panel.scale).flatten(1)
-    worst = moves[:, int(moves.amax(0).argmax())].tolist()
-    gap = int(np.argmax(worst))
-    return (float(panel.times[gap]), float(panel.times[gap + 1])) if worst[gap] > 0.6 * sum(worst) else None
+def _break_in(panel: Panel) -> tuple[float, float] | None:
+    """Two times of a panel between which the rate of its worst entry jumps or turns, if that is most of its moving."""
+    rate, times = to_numpy(panel.g.flatten(1)[:, int(panel.excess.argmax())]), panel.times
+    moves = np.abs(np.diff(rate))
+    if moves.max() > _MOST * moves.sum():
+        return float(times[gap := moves.argmax()]), float(times[gap + 1])
+    if (np.diff(times) > 0).all():
+        # A corner between two points bends the chords at both.
+        bends = np.abs(np.diff(np.diff(rate) / np.diff(times)))
+        pairs = np.r_[0, bends] + np.r_[bends, 0]
+        if pairs.max() > _MOST * bends.sum():
+            return float(times[gap := pairs.argmax()]), float(times[gap + 1])
+    return None
 
 
 def _failure(now: float, cause: str, advice: str, panel: Panel | None = None) -> SolverError:
@@ -166,6 +176,6 @@ def _failure(now: float, cause: str, advice: str, panel: Panel | None = None) ->
 _SINGULAR = "The state has a pole there, or a weight, an input or an activation overflows or is not finite."
 _SLOW = (
     "It is near a pole, its weights are very large, or it chatters at a jump of a weight or of the activation. Loosen "
-    "rtol or raise max_steps. For weights that switch, tz.clifford.Memristive follows a state that slides along the "
+    "rtol and atol, or raise max_steps. For weights that switch, tz.clifford.Memristive follows a state that slides along the "
     "threshold; TimeScale.discrete takes Euler's steps through any jump."
 )

@@ -52,7 +52,7 @@ class ExponentialMemory:
         self.value = integral[-1:]
 
     def add_point(self, time: float, gap: float, value: Tensor) -> None:
-        share = gap * self.rate
+        share = gap * self._speed
         self.value = torch.lerp(self.value, value, share / (1 + share))
 
 
