@@ -27,7 +27,7 @@ def test_no_value_of_a_random_formula_lies_outside_its_range():
         least, most = ranges(signal, low, high)
         values = signal(np.linspace(low, high, 101)).numpy()
         assert not ((values < least - 1e-12) | (values > most + 1e-12)).any(), text
-        bounded += np.isfinite(most - least).sum()
+        bounded += (np.isfinite(most) & np.isfinite(least)).sum()
     assert bounded > 4000
 
 

@@ -72,3 +72,8 @@ def test_exponential():
 def test_bad_input(call, message):
     with pytest.raises(tz.InputError, match=message):
         call()
+
+
+def test_a_pole_is_not_integrated_quietly():
+    with pytest.raises(tz.InputError, match="near 0.3|at t = 0.3"):
+        tz.TimeScale.real().integral("1 / abs(t - 0.3 - 1e-17 * t)", 0, 1)

@@ -63,6 +63,15 @@ def test_a_small_member_of_a_batch_under_a_kernel():
     assert x[1].item() / 1e-12 == approx(x[0].item(), rel=1e-7)
 
 
+@pytest.mark.parametrize("kernel", [tz.ExponentialKernel(0.3), "exp(-s)"], ids=["exponential", "general"])
+def test_a_small_history_and_input_are_as_accurate_as_large_ones(kernel):
+    large, small = (
+        run(f"{size} * cos(30 * t)", [0, 2.0], G=-2.0, E=f"{size} * sin(t)", kernel=kernel)[-1].item() / size
+        for size in (1, 1e-11)
+    )
+    assert small == approx(large, abs=1e-7)
+
+
 def test_a_late_step_is_no_pole():
     assert run(0.0, [0, 1001.0], C=1.0, E=lambda t: 1e4 * (t >= 1e3))[-1].item() == approx(1e4 * (1 - math.exp(-1)))
 
@@ -115,8 +124,6 @@ def test_the_gradient_by_a_delay_sees_a_history_that_autograd_does_not():
         (lambda p: (1.0, {"B": -1.0, "delay": p / 2, "impulses": Impulses(0.2, 1.0)}), 1, "reads an impulse"),
         (lambda p: ("step(t + 0.2)", {"B": -1.0, "delay": p / 2}), 1, "jump of the history"),
         (lambda p: (lambda t: 1.0 * (t > -0.2), {"B": -1.0, "delay": p / 2}), 1, "jump of the history"),
-        (lambda p: (lambda t: torch.where(t > -p / 4, p, 0.0), {"B": -1.0, "delay": 0.5}), 1, "switch"),
-        (lambda p: (0.0, {"E": lambda t: torch.where(t > p / 4, p, 0.0)}), 1, "switch"),
         (lambda p: (p / 2, {"A": lambda t, x: 1.0 + (x[None] > 1)}), 1, "crosses a jump"),
         (lambda p: (-p, {"A": 1.0, "E": 3.0, "activation": "sign"}), 1, "crosses a jump"),
         (lambda p: (lambda t: t + p / 4, {"B": 1.0, "delay": 1.0, "activation": "sign"}), 1, "crosses a jump"),

@@ -8,6 +8,7 @@ import torch
 
 from torchznn.clifford.network import CliffordHopfield
 from torchznn.clifford.stability import lmi, m_matrix
+from torchznn.clifford.stability.bounds import NoTest, leakage_range
 from torchznn.clifford.stability.certificate import SynchronizationCertificate
 from torchznn.clifford.stability.certify import (
     by_comparison,
@@ -17,7 +18,7 @@ from torchznn.clifford.stability.certify import (
     search_alphas,
     shortfall,
 )
-from torchznn.clifford.stability.error_system import ErrorSystem, NoTest, error_system, leakage_range
+from torchznn.clifford.stability.error_system import ErrorSystem, error_system
 from torchznn.clifford.stability.lmi import Multipliers
 from torchznn.clifford.stability.lmi_search import SMOOTHING, Search
 from torchznn.clifford.synchronization import Synchronization

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from torchznn.clifford.activation import as_activation
 from torchznn.clifford.shapes import Layout, aligned
-from torchznn.clifford.timescale import MAX_POINTS
+from torchznn.clifford.timescale import MAX_POINTS, TimeScale
 from torchznn.clifford.weights import StateFunction, takes_state
 from torchznn.core.errors import InputError
 from torchznn.core.io.named import pick
 from torchznn.core.modes import to_numpy
 from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, positive
+
+# The share of a time that rounding can take, in a sum of float64 steps and in float32.
+_ROUNDING, _FLOAT32 = 1e-13, 1.2e-7
 
 
 class Impulses(nn.Module):
@@ -74,7 +77,7 @@ class Impulses(nn.Module):
                 raise InputError(f"The impulse must return a state, {tuple(state.shape)}; got {value.function.shape}.")
         return value
 
-    def between(self, start: float, stop: float) -> np.ndarray:
+    def _between(self, start: float, stop: float) -> np.ndarray:
         """The times from `start` to `stop`, and perhaps a few beyond either."""
         if not self.period:
             return self.times
@@ -83,6 +86,19 @@ class Impulses(nn.Module):
         if (last - first) * len(self.times) > MAX_POINTS:
             raise InputError(f"There are more than {MAX_POINTS:,} impulses from {start:g} to {stop:g}, the limit.")
         return (self.period * np.arange(first, last + 1)[:, None] + self.times).ravel()
+
+    def schedule(self, scale: TimeScale, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The impulses of a run, and its `outputs`, of which those that miss one by rounding are moved onto it."""
+        first, last = outputs[0], outputs[-1]
+        single = np.minimum(_FLOAT32 * np.abs(outputs), 1e-3 * (last - first) / len(outputs))
+        slack = np.maximum(single * (outputs.astype(np.float32) == outputs), _ROUNDING * np.abs(outputs).max())
+        times = self._between(first, last)
+        times = times[(times > first + slack[0]) & (times <= last + slack[-1])]
+        if not len(times):
+            return times, outputs
+        times = scale.snap(np.where(times >= last - slack[-1], last, times), "The impulses' list of times")[1]
+        nearest = times[times.searchsorted(outputs - slack).clip(None, len(times) - 1)]
+        return times, np.where(np.abs(nearest - outputs) <= slack, nearest, outputs)
 
     def crowding(self) -> tuple[float, float]:
         """(burst, frequency) such that no stretch of time T holds more than burst + frequency·T impulses."""

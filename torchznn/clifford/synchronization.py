@@ -10,6 +10,7 @@ from torch import Tensor
 from torchznn.clifford.network import CliffordHopfield
 from torchznn.clifford.reading import GAINS, gains, network_arguments, read_settings
 from torchznn.clifford.stability import lmi
+from torchznn.clifford.stability.bounds import NoTest
 from torchznn.clifford.stability.certificate import SynchronizationCertificate
 from torchznn.clifford.stability.certify import (
     at_alphas,
@@ -20,7 +21,7 @@ from torchznn.clifford.stability.certify import (
     from_weights,
     unknown,
 )
-from torchznn.clifford.stability.error_system import ErrorSystem, NoTest, error_system
+from torchznn.clifford.stability.error_system import ErrorSystem, error_system
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike
 from torchznn.core.modes import to_numpy

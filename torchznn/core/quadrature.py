@@ -19,6 +19,8 @@ MAX_PANELS = 100_000
 # After this many halvings a panel is as narrow as the rounding of its ends.
 _MAX_HALVINGS = 48
 _ROUNDINGS = 64
+# The share of the integral that such a panel may lose.
+_LOST = 1e-8
 # Two checks lie at the very ends, where a jump would hide from the nodes.
 _CHECKS = np.array([1e-9, 0.37, 1 - 1e-9])
 _SAMPLES = np.concatenate([NODES, _CHECKS])
@@ -51,17 +53,34 @@ def join(*parts: Panels) -> Panels:
 
 
 def resolve(
-    function: Callable[[np.ndarray], Tensor], low: np.ndarray, high: np.ndarray, atol: float, rtol: float, name: str
+    function: Callable[[np.ndarray], Tensor],
+    low: np.ndarray,
+    high: np.ndarray,
+    atol: float,
+    rtol: float,
+    name: str,
+    unit: float = 0.0,
 ) -> Panels:
-    """Halve the panels until on each, misfit × width ≤ atol + rtol·|value| for every entry of the function."""
+    """Halve the panels until on each, misfit × width ≤ atol + rtol·|value| for every entry of the function.
+
+    If all values stay below `unit`, atol shrinks in proportion.
+    """
     done: list[Panels] = []
     for halvings in range(_MAX_HALVINGS + 1):
         samples = function(nodes(low, high, _SAMPLES).ravel()).unflatten(0, (len(low), len(_SAMPLES)))
         flat = samples.detach().reshape(len(low), len(_SAMPLES), -1)
         size = flat.abs().amax(1)
+        if unit and not halvings:
+            atol *= min(float(size.max()) / unit, 1.0)
         rounding = _ROUNDINGS * torch.finfo(size.dtype).eps * size
         misfit = (like(_MISFIT, flat.real).to(flat.dtype) @ flat).abs().amax(1) - rounding
-        rough = to_numpy((misfit * like(high - low, size)[:, None] > atol + rtol * size).any(1))
+        widths = like(high - low, size)[:, None]
+        rough = to_numpy((misfit * widths > atol + rtol * size).any(1))
+        if not halvings:
+            bulk = (size * widths).sum(0)
+        # By now a jump costs nothing, but a pole does.
+        if halvings == _MAX_HALVINGS and (poles := to_numpy((misfit * widths > atol + _LOST * bulk).any(1))).any():
+            raise InputError(f"{name} is unbounded near {low[poles][0]:.6g}, so it cannot be integrated there.")
         if not rough.any() or halvings == _MAX_HALVINGS:
             done.append(Panels(low, high, samples[:, : len(NODES)]))
             break

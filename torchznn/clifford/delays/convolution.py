@@ -53,8 +53,9 @@ class Convolution:
     ) -> None:
         self.kernel, self.integrand, self.basis, self.step = kernel, integrand, basis, scale.step
         self._lattice = kernel.lattice(scale.step) if scale.step else np.empty(0)
-        unit = float(kernel.mass / kernel.quartics(kernel.edges).max(initial=1e-300))
-        self._tolerances = tuple(min(unit, kernel.support) * value for value in (settings.atol, settings.rtol))
+        memory = float(kernel.mass / kernel.quartics(kernel.edges).max(initial=1e-300))
+        self._tolerances = tuple(min(memory, kernel.support) * value for value in (settings.atol, settings.rtol))
+        self._unit = 0.0 if settings.atol_given else 1.0
         low, high = scale.pieces(start.t0 - kernel.support - 2 * scale.max_graininess, start.t0)
         values = integrand(low)
         self._shape = values.shape[1:]
@@ -69,7 +70,9 @@ class Convolution:
 
     def _resolve(self, low: np.ndarray, high: np.ndarray) -> Panels:
         atol, rtol = self._tolerances
-        return quadrature.resolve(lambda t: self.integrand(t).flatten(1), low, high, atol, rtol, "The history")
+        return quadrature.resolve(
+            lambda t: self.integrand(t).flatten(1), low, high, atol, rtol, "The history", self._unit
+        )
 
     def at(self, now: float) -> Tensor:
         """The integral (1, ...) at the end of the recorded past."""

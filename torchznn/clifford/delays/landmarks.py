@@ -36,7 +36,8 @@ def survey_history(
     witnesses = np.concatenate([2 * t0 - outputs, *(_looked_at(delay, early) for delay in delays)])
     near = max(reach, min(far, outputs[-1] - t0))
     jumps = [time for signal in start.signals for time in signal.breakpoints(t0 - far, t0 - near) if far > near]
-    marks, knots = [], []
+    marks: list[float] = []
+    knots: list[float] = []
     for signal, (first, last) in itertools.product(start.signals, [(t0 - near, t0 - reach), (t0 - reach, t0)]):
         if (first := max(first, signal.span[0])) < last:
             times = np.union1d([first, last], witnesses.clip(first, last))

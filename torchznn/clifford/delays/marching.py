@@ -176,6 +176,6 @@ def _failure(now: float, cause: str, advice: str, panel: Panel | None = None) ->
 _SINGULAR = "The state has a pole there, or a weight, an input or an activation overflows or is not finite."
 _SLOW = (
     "It is near a pole, its weights are very large, or it chatters at a jump of a weight or of the activation. Loosen "
-    "rtol and atol, or raise max_steps. For weights that switch, tz.clifford.Memristive follows a state that slides along the "
-    "threshold; TimeScale.discrete takes Euler's steps through any jump."
+    "rtol and atol, or raise max_steps. For weights that switch, tz.clifford.Memristive follows a state that slides "
+    "along the threshold; TimeScale.discrete takes Euler's steps through any jump."
 )

@@ -79,6 +79,7 @@ def _over_history(
 
     a, b = history_intervals(start, low, high)
     if len(a):
-        a, b, values = quadrature.resolve(weighted, a, b, settings.atol, settings.rtol / speed / 10, "The history")
+        tolerances, unit = (settings.atol, settings.rtol / speed / 10), 0.0 if settings.atol_given else speed
+        a, b, values = quadrature.resolve(weighted, a, b, *tolerances, "The history", unit)
         total = total + torch.tensordot(like(quadrature.weights(a, b), values), values, 2)
     return total

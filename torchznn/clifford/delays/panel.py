@@ -97,7 +97,7 @@ class PanelSolver:
             passes = math.floor(math.log(max(change, 1e-3) / _SETTLED, _CONTRACTION)) + 1
             self._expected, self._last_width = max(iterations + min(passes, 0), 2), span.width
         panel = Panel(span, times, X, g, scale, excess, field, step, iterations)
-        panel.error = self._error(panel)
+        panel.error = self._error(panel, relative)
         if panel.error <= 1 and is_differentiated(X):
             self._settle_derivatives(panel, rate)
         return panel
@@ -119,17 +119,19 @@ class PanelSolver:
         return mix(like(weights, X0), before.X.detach()).add_(X0)
 
     def _scale(self, X: Tensor, relative: bool) -> Tensor:
-        """The tolerance of each entry. The default `atol` shrinks with a member that has been small all along."""
         peak = X.detach().abs().amax(0)
-        size = self._trial_size = torch.maximum(self._size, peak.amax((0, -1), keepdim=True))
-        atol = self.settings.atol
-        if relative and not self.settings.atol_given:
-            floor = size.clamp(max=1.0).mul_(atol).add_(self._precision.tiny)
-            return peak.mul_(self.settings.rtol).add_(floor.add_(size, alpha=_ROUNDINGS * self._precision.eps))
-        return peak.mul_(self.settings.rtol).add_(size, alpha=_ROUNDINGS * self._precision.eps).add_(atol)
+        self._trial_size = torch.maximum(self._size, peak.amax((0, -1), keepdim=True))
+        return self._tolerance(peak, self._trial_size, relative)
+
+    def _tolerance(self, peak: Tensor, size: Tensor, relative: bool) -> Tensor:
+        """That of entries as large as `peak`, in members of a `size`. The default `atol` shrinks with the size."""
+        scale = peak.mul(self.settings.rtol).add_(size, alpha=_ROUNDINGS * self._precision.eps)
+        if self.settings.atol_given or not relative:
+            return scale.add_(self.settings.atol)
+        return scale.add_(size.clamp(max=1.0), alpha=self.settings.atol).add_(self._precision.tiny)
 
     @torch.no_grad()
-    def _error(self, panel: Panel) -> float:
+    def _error(self, panel: Panel, relative: bool) -> float:
         """The last Legendre coefficient of the states and the next, which the rates give. So does a kernel's integral.
 
         The rate at the start is not one of the equations, so it also shows what happens before the first node.
@@ -141,8 +143,8 @@ class PanelSolver:
         error = float(panel.excess.max())
         if (integral := panel.field.integral) is not None:
             peak = integral.abs().amax(0)
-            size = peak.amax((0, -1), keepdim=True)
-            scale = peak * self.settings.rtol + size * (_ROUNDINGS * self._precision.eps) + self.settings.atol
+            size = torch.maximum(self._trial_size.clamp(max=1.0), peak.amax((0, -1), keepdim=True))
+            scale = self._tolerance(peak, size, relative)
             error = max(error, float(mix(self._top, integral - integral[:1]).abs_().div_(scale).nan_to_num_(0).max()))
         return error
 

@@ -68,7 +68,7 @@ class Simulation:
         self.equations, self.scale, self.impulses, self.settings = equations, scale, impulses, settings
         self.past, self.delays = scale.with_past(), [delay for delay in delays if delay]
         self.first, self.last = float(times[0]), float(times[-1])
-        self.kicks, self.times = _impulse_times(impulses, scale, times)
+        self.kicks, self.times = impulses.schedule(scale, times) if impulses else (times[:0], times)
         self.failures = Failures(start.batch)
         self._alive: Tensor | None = None
         self._kick_set = set(self.kicks.tolist())
@@ -240,20 +240,3 @@ class Simulation:
     def _report(self, now: float) -> None:
         if self.settings.progress and self.last > self.first:
             self.settings.progress((now - self.first) / (self.last - self.first))
-
-
-def _impulse_times(impulses: Impulses | None, scale: TimeScale, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The impulses after the first output, and the output times, of which those at an impulse are moved onto it."""
-    if impulses is None:
-        return times[:0], times
-    kicks = impulses.between(times[0], times[-1])
-    # An output that was rounded to float32 misses its impulse by more.
-    single = (times.astype(np.float32) == times) * np.minimum(1.2e-7 * np.abs(times), 1e-3 * np.ptp(times) / len(times))
-    slack = np.maximum(single, 1e-13 * np.abs(times).max())
-    kicks = kicks[(kicks > times[0] + slack[0]) & (kicks <= times[-1] + slack[-1])]
-    if not len(kicks):
-        return kicks, times
-    kicks = scale.snap(kicks.clip(None, times[-1]), "The impulses' list of times")[1]
-    kicks[-1] = times[-1] if times[-1] - kicks[-1] <= slack[-1] else kicks[-1]
-    nearest = kicks[kicks.searchsorted(times - slack).clip(None, len(kicks) - 1)]
-    return kicks, np.where(np.abs(nearest - times) <= slack, nearest, times)

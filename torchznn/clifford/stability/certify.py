@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchznn.clifford.stability import lmi, m_matrix
+from torchznn.clifford.stability import lmi, lmi_solver, m_matrix
 from torchznn.clifford.stability.certificate import SynchronizationCertificate
 from torchznn.clifford.stability.error_system import ErrorSystem
 from torchznn.clifford.stability.lmi import Multipliers
@@ -93,7 +93,7 @@ def by_search(system: ErrorSystem) -> SynchronizationCertificate:
     alphas = np.r_[found.alphas[0] + max(missing, 0.0), found.alphas[1:]]
     if close and alphas[0] > 0 and alphas[0] * system.lags.max_graininess < 1:
         try:
-            solved = lmi.solve(system, alphas, _POLISH) if result else lmi.solve(system, alphas)
+            solved = lmi_solver.solve(system, alphas, _POLISH) if result else lmi_solver.solve(system, alphas)
         except MissingExtraError:
             if result is None:
                 raise
@@ -111,7 +111,7 @@ def at_alphas(system: ErrorSystem, value: Any) -> SynchronizationCertificate:
         raise InputError(f"alphas must be four positive numbers (α1, α21, α22, α3); got {value!r:.80}.")
     if not lmi.rate(system, alphas) or alphas[0] * system.lags.max_graininess >= 1:
         return unknown("These alphas break α1 > α21 + α22 + α3, or μ·α1 < 1 at the largest gap.")
-    found = lmi.solve(system, alphas)
+    found = lmi_solver.solve(system, alphas)
     tight = found and lmi.tighten(system, found)
     result = from_multipliers(system, tight._replace(alphas=alphas) if tight else None)
     return result or unknown("The matrix inequality fails at these alphas.")

@@ -1,19 +1,16 @@
-"""The matrix inequality for V = zᵀPz: its plain check, and its solution by cvxpy at given alphas."""
+"""The matrix inequality for V = zᵀPz: its plain check, and the largest α1 that given multipliers admit."""
 
 import math
-import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from torchznn.clifford.stability.error_system import ErrorSystem
-from torchznn.core.errors import import_extra
 
 MAX_STATES = 256
 # What `tighten` leaves to spare, relative to each alpha, so that the check is decided far above rounding.
 _SPARE = 1e-6
 _MAX_CONDITION = 1e10
-_SOLVER_WORK = 300 * 128**2
 
 
 class Multipliers(NamedTuple):
@@ -59,9 +56,9 @@ def holds(system: ErrorSystem, found: Multipliers, rate: float) -> bool:
     """Whether P > 0 and Ω < 0 by their eigenvalues, and the alphas let the norm decay at `rate`."""
     P, R, alphas = found
     signs = np.array_equal(P, P.T) and (R > 0).all() and (alphas > 0).all()
-    if not (
-        signs and system.lags.max_graininess * alphas[0] < 1 and system.lags.allow(2 * rate, alphas[0], alphas[1:])
-    ):
+    if not signs or not system.lags.max_graininess * alphas[0] < 1:
+        return False
+    if not system.lags.allow(2 * rate, alphas[0], alphas[1:]):
         return False
     omega, sizes = _omega(system, found)
     return _definite(P, np.abs(P)) and math.isfinite(overshoot(P)) and _definite(-omega, sizes)
@@ -79,85 +76,54 @@ def overshoot(P: np.ndarray) -> float:
 
 
 def tighten(system: ErrorSystem, found: Multipliers) -> Multipliers | None:
-    """The same P and R with the largest α1 that they admit, by Schur complements. Absent terms get tiny multipliers."""
-    P, R, alphas = (found.P + found.P.T) / 2, found.R.copy(), found.alphas.copy()
-    if not (np.isfinite(P).all() and np.isfinite(R).all() and math.isfinite(overshoot(P))):
+    """The same P and R with the largest α1 that they admit, by Schur complements.
+
+    It works in the coordinates Tz, in which P is the identity. Absent terms get tiny multipliers.
+    """
+    P = (found.P + found.P.T) / 2
+    if not (np.isfinite(P).all() and np.isfinite(found.R).all() and math.isfinite(overshoot(P))):
         return None
-    # In the coordinates Tz, P is the identity.
     T = np.linalg.cholesky(P).T
     U, identity, gap = np.linalg.inv(T), np.eye(system.size), system.lags.max_graininess
-    slopes, least = system.lipschitz.numpy() ** 2, np.linalg.eigvalsh(P)[0]
-    alphas[1:][system.lags.factors(0.0) == 0] = _SPARE * (size := float(system.k1.abs().max()) or 1.0)
+    size = float(system.k1.abs().max()) or 1.0
+    R, alphas = _with_absent_terms(system, found._replace(P=P), size)
+
+    # Eliminating f̃, f̃_σ and ∫Kf̃ leaves what each pushes on z, and the sectors LRL that it costs.
     pushed = np.zeros_like(P)
-    for j, weight in enumerate(system.weights):
-        if weight is None:
-            R[j] = _SPARE * (alphas[j + 1] if j else size) * least / slopes
-        else:
-            pushed += (moved := T @ weight.numpy()) / R[j] @ moved.T
-        R[j] *= 1 + _SPARE
-    sector = [U.T * (row * slopes) @ U for row in R]
-    for j, gain in enumerate(system.gains.numpy()):
-        floor = np.linalg.eigvalsh(sector[j])[-1] if j else 0.0
+    for weight, multipliers in zip(system.weights, R, strict=True):
+        if weight is not None:
+            moved = T @ weight.numpy()
+            pushed += moved / multipliers @ moved.T
+    R = R * (1 + _SPARE)
+    present, *delayed = (U.T * (row * system.lipschitz.numpy() ** 2) @ U for row in R)
+
+    # Then z_γ, z_σ and ∫Kz are eliminated. The alpha of each must outweigh its sector; z_γ has none.
+    for term, (gain, sector) in enumerate(zip(system.gains.numpy(), [0 * identity, *delayed], strict=True)):
+        least = np.linalg.eigvalsh(sector)[-1]
         if gain.any():
-            alphas[j + 1] = max(alphas[j + 1], floor * (1 + _SPARE))
+            alphas[term + 1] = max(alphas[term + 1], least * (1 + _SPARE))
             moved = T * gain @ U
-            pushed += moved @ np.linalg.solve(alphas[j + 1] * identity - bool(j) * sector[j], moved.T)
-        elif j and system.weights[j] is not None:
-            alphas[j + 1] = floor
-    K = T * system.k1.numpy() @ U
+            pushed += moved @ np.linalg.solve(alphas[term + 1] * identity - sector, moved.T)
+        elif term and system.weights[term] is not None:
+            alphas[term + 1] = least
     if gap * np.linalg.eigvalsh(pushed)[-1] >= 1 - _SPARE:
         return None
-    room = K + K.T - sector[0] - pushed - gap * (pushed - K).T @ np.linalg.solve(identity - gap * pushed, pushed - K)
+
+    # What is left is α1·I < room.
+    K = T * system.k1.numpy() @ U
+    across_gap = gap * (pushed - K).T @ np.linalg.solve(identity - gap * pushed, pushed - K)
+    room = K + K.T - present - pushed - across_gap
     alphas[0] = np.linalg.eigvalsh(room)[0] - 10 * _SPARE * size
     alphas[1:] *= 1 + 10 * _SPARE
     return Multipliers(P, R, alphas)
 
 
-def solve(system: ErrorSystem, alphas: np.ndarray, iterations: int = 2500) -> Multipliers | None:
-    """The P and R that satisfy the inequality at `alphas` with the widest margin, still unchecked.
-
-    It is posed for Q = P⁻¹ and S = (LRL)⁻¹, where only diagonal matrices multiply Q, so the problem stays sparse.
-    """
-    cp = import_extra("cvxpy", "lmi", "The matrix inequality")
-    n, unit, slopes = system.size, alphas[0], system.lipschitz.numpy()
-    k, gains, gap = system.k1.numpy() / unit, system.gains.numpy() / unit, system.lags.max_graininess * unit
-    # Multiplying from the right by a blade permutes each neuron's coefficients, up to sign, and commutes with
-    # the weights. So one multiplier for each neuron loses nothing, unless L tells its coefficients apart.
-    shared = system.dim if (slopes[:: system.dim] == slopes.reshape(-1, system.dim).T).all() else 1
-    Q, margin = cp.Variable((n, n), symmetric=True), cp.Variable()
-    floor, S = margin * np.eye(n), cp.Variable((3, n // shared), nonneg=True)
-    room = cp.multiply((k[:, None] + k - gap * np.outer(k, k) - 1) / (1 - gap), Q) - floor
-    constraints = [cp.trace(Q) == n, Q >> floor, margin <= 1]
-    weights = system.sloped()
-
-    def bordered(corner: Any, j: int, gain: np.ndarray, share: float) -> Any:
-        inner = cp.diag(S[j][np.arange(n) // shared]) - share * Q - floor
-        side = cp.multiply(np.outer(gain, np.ones(n)), Q)
-        return (inner if corner is None else cp.bmat([[corner, side], [side.T, inner]])) >> 0
-
-    for j, (weight, gain, alpha) in enumerate(zip(weights, gains, alphas[1:] / unit, strict=True)):
-        room = room - cp.multiply(np.outer(gain, gain) / alpha, Q)
+def _with_absent_terms(system: ErrorSystem, found: Multipliers, size: float) -> tuple[np.ndarray, np.ndarray]:
+    """Copies of R and the alphas, in which those of terms that the system lacks are positive but negligible."""
+    R, alphas = found.R.copy(), found.alphas.copy()
+    alphas[1:][system.lags.factors(0.0) == 0] = _SPARE * size
+    floor = np.linalg.eigvalsh(found.P)[0] / system.lipschitz.numpy() ** 2
+    for term, (weight, alpha) in enumerate(zip(system.weights, [size, *alphas[2:]], strict=True)):
         if weight is None:
-            constraints.append(S[j] == 1)
-            continue
-        columns = (weight / unit).reshape(n, -1, shared).transpose(1, 0, 2)
-        room = room - cp.reshape((columns @ columns.transpose(0, 2, 1)).reshape(-1, n * n).T @ S[j], (n, n), order="F")
-        if j:
-            share = cp.Variable((n, n), symmetric=True) if gain.any() else None
-            constraints.append(bordered(share, j, gain / alpha, 1 / alpha))
-            room = room if share is None else room - share
-    own = (1 - gap * k) / (1 - gap)
-    constraints.append(room >> 0 if weights[0] is None else bordered(room, 0, own, gap / (1 - gap)))
-    with warnings.catch_warnings():
-        # Whatever the solver says of its answer, only the eigenvalue check counts.
-        warnings.simplefilter("ignore")
-        try:
-            cp.Problem(cp.Maximize(margin), constraints).solve(
-                "SCS", eps=1e-5, max_iters=min(_SOLVER_WORK // n**2, iterations), canon_backend="SCIPY"
-            )
-        except cp.SolverError:
-            return None
-    if Q.value is None or not (S.value > 0).all() or not math.isfinite(overshoot(Q.value)):
-        return None
-    R = unit / np.repeat(S.value, shared, 1) / slopes**2
-    return Multipliers(np.linalg.inv(Q.value), R, alphas)
+            R[term] = _SPARE * alpha * floor
+    return R, alphas

@@ -5,6 +5,7 @@ largest α1 is an eigenvalue. This climbs α1 − Σ α, made smooth, in all of 
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,18 @@ _ITERATIONS = 40
 # The price of log cond P, which widens the envelope, and of a margin that is missing when gains are designed.
 _CONDITION_PRICE = 1e-3
 _SHORTFALL_PRICE = 4.0
+# The bounds on the logarithms of a coordinate's scale and of a multiplier, and the loss where there is none.
+_MAX_SCALE, _MAX_LOG, _FAILED = 12, 25, 1e12
+
+
+class _Point(NamedTuple):
+    """z = U z̃ and z̃ = T z, where P is the identity for z̃. `slacks` is how far each delayed alpha exceeds its sector."""
+
+    U: Tensor
+    T: Tensor
+    R: Tensor
+    slacks: Tensor
+    designed: Tensor
 
 
 class Search:
@@ -51,7 +64,7 @@ class Search:
                 try:
                     loss = self._evaluate(x, smoothing)[0]
                 except torch.linalg.LinAlgError:
-                    return 1e12, np.zeros_like(point)
+                    return _FAILED, np.zeros_like(point)
                 return loss.item(), torch.autograd.grad(loss, x)[0].nan_to_num(0, 0, 0).numpy()
 
         low = np.full(len(self._point), -math.inf)
@@ -82,47 +95,60 @@ class Search:
         self._weights = [None if w is None else w * float(s) for w, s in zip(self._sloped, scales, strict=True)]
 
     def _evaluate(self, x: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The loss, P, the diagonals of LRL, and the alphas, all in the present units."""
-        system, n = self.system, self.system.size
-        mixing, scales, sectors, slacks, designed = x.split(self._sizes)
-        identity = torch.eye(n, dtype=x.dtype, device=x.device)
-        gap = system.lags.max_graininess * self.unit
-
-        def largest(matrix: Tensor) -> Tensor:
-            return smoothing * (torch.linalg.eigvalsh(matrix) / smoothing).logsumexp(0)
-
-        # z = U z̃, and P is the identity for z̃. The multipliers follow the scale of their coordinates.
-        scales = scales.clamp(-12, 12)
-        U = scales.exp()[:, None] * (identity + mixing.view(n, n))
-        T = torch.linalg.inv(U)
-        R = (sectors.view(3, n).clamp(-25, 25) - 2 * scales).exp() * x.new_tensor(self._weight_sizes)[:, None]
-        slacks = slacks.clamp(-25, 25).exp() * x.new_tensor(self._gain_sizes)
-        pushed, present, alphas = 0 * identity, 0 * identity, []
-        for j, (weight, gain) in enumerate(zip(self._weights, self._gains, strict=True)):
-            alpha, sector = slacks[j], None
-            if weight is not None:
-                moved, sector = T @ weight, U.T * R[j] @ U
-                pushed = torch.addmm(pushed, moved / R[j], moved.T)
-                if j:
-                    alpha = alpha + largest(sector)
-                else:
-                    present, sector = sector, None
-            if self._gain_sizes[j]:
-                moved = T * gain @ U
-                spread = moved.T / alpha if sector is None else torch.linalg.solve(alpha * identity - sector, moved.T)
-                pushed = torch.addmm(pushed, moved, spread)
-            alphas.append(alpha)
-        K = T * (system.k1 / self.unit + self.design * designed.repeat_interleave(system.dim)) @ U
+        """The loss, P, the diagonals of LRL, and the alphas, all in the present units. It follows `lmi.tighten`."""
+        point, n = self._unpack(x), self.system.size
+        U, T, identity = point.U, point.T, torch.eye(n, dtype=x.dtype, device=x.device)
+        gap = self.system.lags.max_graininess * self.unit
+        pushed, present, delayed = self._eliminate(point, identity, smoothing)
         # Across gaps the inequality needs gap·pushed < 1. Stretching all multipliers keeps every point inside.
-        stretch = (1 + (gap * largest(pushed)) ** 6) ** (1 / 6) if gap else x.new_ones(())
-        pushed, delayed = pushed / stretch, torch.stack(alphas) * stretch
-        lack = present * stretch + pushed - K - K.T
+        stretch = (1 + (gap * _largest(pushed, smoothing)) ** 6) ** (1 / 6) if gap else x.new_ones(())
+        pushed, present, delayed = pushed / stretch, present * stretch, delayed * stretch
+
+        k1 = self.system.k1 / self.unit + self.design * point.designed.repeat_interleave(self.system.dim)
+        K = T * k1 @ U
+        lack = present + pushed - K - K.T
         if gap:
             lack = lack + gap * (pushed - K).T @ torch.linalg.solve(identity - gap * pushed, pushed - K)
-        alpha1 = -largest(lack)
+        alpha1 = -_largest(lack, smoothing)
+
         loss = delayed.sum() + self._slope - alpha1
         if self.design:
             shortfall = smoothing * torch.nn.functional.softplus(loss / smoothing)
-            loss = (designed.square().mean() + 1e-8).sqrt() + _SHORTFALL_PRICE * shortfall
+            loss = (point.designed.square().mean() + 1e-8).sqrt() + _SHORTFALL_PRICE * shortfall
         loss = loss + _CONDITION_PRICE * (U.square().sum() * T.square().sum() / n**2).log()
-        return loss.nan_to_num(1e12, 1e12), T.T @ T, R * stretch, torch.cat([alpha1[None], delayed])
+        return loss.nan_to_num(_FAILED, _FAILED), T.T @ T, point.R * stretch, torch.cat([alpha1[None], delayed])
+
+    def _unpack(self, x: Tensor) -> _Point:
+        """Positive numbers are held as logarithms, and the multipliers follow the scale of their coordinates."""
+        n = self.system.size
+        mixing, scales, sectors, slacks, designed = x.split(self._sizes)
+        scales = scales.clamp(-_MAX_SCALE, _MAX_SCALE)
+        U = scales.exp()[:, None] * (torch.eye(n, dtype=x.dtype, device=x.device) + mixing.view(n, n))
+        R = (sectors.view(3, n).clamp(-_MAX_LOG, _MAX_LOG) - 2 * scales).exp()
+        R = R * x.new_tensor(self._weight_sizes)[:, None]
+        slacks = slacks.clamp(-_MAX_LOG, _MAX_LOG).exp() * x.new_tensor(self._gain_sizes)
+        return _Point(U, torch.linalg.inv(U), R, slacks, designed)
+
+    def _eliminate(self, point: _Point, identity: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+        """What all terms push on z, the sector of A, and the three delayed alphas."""
+        U, T = point.U, point.T
+        pushed, sectors, alphas = 0 * identity, [], []
+        for weight, R in zip(self._weights, point.R, strict=True):
+            sectors.append(None if weight is None else U.T * R @ U)
+            if weight is not None:
+                moved = T @ weight
+                pushed = torch.addmm(pushed, moved / R, moved.T)
+        # The sector of A counts against α1, and z_γ has none.
+        for term, sector in enumerate([None, *sectors[1:]]):
+            alpha = point.slacks[term] if sector is None else point.slacks[term] + _largest(sector, smoothing)
+            if self._gain_sizes[term]:
+                moved = T * self._gains[term] @ U
+                spread = moved.T / alpha if sector is None else torch.linalg.solve(alpha * identity - sector, moved.T)
+                pushed = torch.addmm(pushed, moved, spread)
+            alphas.append(alpha)
+        return pushed, 0 * identity if sectors[0] is None else sectors[0], torch.stack(alphas)
+
+
+def _largest(matrix: Tensor, smoothing: float) -> Tensor:
+    """A smooth upper bound on the largest eigenvalue."""
+    return smoothing * (torch.linalg.eigvalsh(matrix) / smoothing).logsumexp(0)
