@@ -1,5 +1,6 @@
 """What all zeroing and gradient networks share: states, the field, and the choice of a route."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, broadcast_batches
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
+from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive, Law, chosen_law
 from torchznn.zeroing.problems.base import Problem, matrix_shape
 from torchznn.zeroing.routes.choice import run_network
@@ -119,6 +121,9 @@ class Network(System, ABC):
 
         `y0` is the unknown's start, a dict of starts by name ("Y", "X", "Z", "integral"), or None for the defaults.
         """
+        return self._start(y0, t0)[0]
+
+    def _start(self, y0: Any, t0: Any) -> tuple[Any, Coefficients]:
         self.law.check()
         problem, given = self.problem, self._given(self.problem.gather(y0, t0))
         tensors = {name: as_tensor(value, "y0" if name == "Y" else name) for name, value in given.items()}
@@ -147,7 +152,7 @@ class Network(System, ABC):
             states[name] = state.expand(1, *batch, *shape).resolve_conj()
         for function in self.assembly.error_functions:
             function.check(c, states)
-        return self._public({name: state[0].contiguous() for name, state in states.items()})
+        return self._public({name: state[0].contiguous() for name, state in states.items()}), c
 
     def forward(self, t: Any, state: Any) -> Any:
         """The state's derivative at the time `t`.
@@ -203,4 +208,12 @@ class Network(System, ABC):
         return traces + field_traces(FullTime(law), y.new_ones(1 + self.law.order, *shape), t0)
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
-        return run_network(self.assembly, self._held(state), t, settings)
+        return run_network(self.assembly, self._held(state), t, lambda search: settings, {})
+
+    def launch(self, y0: Any, t: Tensor, configure: Callable[..., Settings]) -> Solution:
+        """The routes get the start's coefficients with their factors, and ask for the search only if they need it."""
+        if (type(self).initial_state, type(self).evolve) != (Network.initial_state, Network.evolve):
+            return super().launch(y0, t, configure)
+        state, head = self._start(y0, t[0])
+        settings_for = functools.partial(configure, state)
+        return run_network(self.assembly, self._held(state), t.to(head.t.device), settings_for, {float(t[0]): head})

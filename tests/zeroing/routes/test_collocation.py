@@ -250,6 +250,36 @@ def test_a_narrow_smooth_pulse_on_an_output_time(build):
     assert abs(sol.y[5, 0, 0] - 1 if build is tz.GZNN else sol.y[6, 0, 0] - lagging) < 1e-7
 
 
+@pytest.mark.parametrize("size", [1.0, 1e-6])
+def test_a_jump_in_a_small_entry_beside_a_large_smooth_one(size):
+    B = lambda t: torch.stack([1e3 * t.sin(), size * (t > 1.234)])  # noqa: E731
+    sol = tz.solve(tz.ZNN(tz.MatrixEquation(torch.eye(2, dtype=F64), B), 1.0), [0.0, 0.0], grid(3.0, 61))
+    assert abs(sol.y[-1, 1] / size - (1 - math.exp(1.234 - 3))) < 1e-8
+
+
+@pytest.mark.parametrize("network", [tz.ZNN, tz.GNN])
+@pytest.mark.parametrize("numpy", [False, True])
+def test_a_pulse_inside_an_equation(network, numpy):
+    pulse = (lambda t: float(4.999 < t < 5.002)) if numpy else (lambda t: 1.0 * ((t > 4.999) & (t < 5.002)))
+    sol = tz.solve(network(tz.Equation(lambda t, x: x - pulse(t), (1,)), 1.0), [0.0], grid(10.0, 11))
+    assert abs(sol.y[6, 0] - math.exp(-0.998) * (1 - math.exp(-0.003))) < 1e-8
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e-12])
+def test_a_small_solution_is_as_accurate_as_a_large_one(size):
+    t = grid(20.0)
+    root = tz.solve(tz.ZNN(tz.Equation(lambda t, x: x * x - size**2 * (2 + t.sin()), (1,))), None, t)
+    assert gap(root.y[10:, 0] / size, (2 + t[10:].sin()).sqrt()) < 1e-7
+    decay = tz.solve(tz.GNN(tz.MatrixEquation([["sqrt(1 + t)"]], [[0.0]]), 0.01), [[size]], t)
+    assert gap(decay.y[:, 0, 0] / size, torch.exp(-0.01 * (t + t * t / 2))) < 1e-7
+
+
+def test_a_float32_equation_at_a_late_time():
+    problem = tz.Equation(lambda t, x: x - torch.sin(t), (1,))
+    sol = tz.solve(tz.ZNN(problem), torch.zeros(1), 1e6 + grid(3.3, 12))
+    assert sol.y.dtype == torch.float32 and gap(sol.y[6:, 0], sol.t[6:].sin()) < 1e-5
+
+
 def test_a_long_run_is_taken_in_windows():
     model = tz.GNN(tz.MatrixEquation([["1 + 0*t"]], [["sin(t)"]]), 1.0)
     sol = tz.solve(model, [[-0.5]], grid(3000.0, 101))

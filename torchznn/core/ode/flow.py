@@ -170,4 +170,6 @@ class Segment:
 
 def segments(start: float, stop: float, breakpoints: Iterable[float]) -> list[Segment]:
     """Cut [start, stop] at the breakpoints. Those within rounding error of each other count as one."""
+    if not (breakpoints := tuple(breakpoints)):
+        return [Segment(start, stop, start, stop)]
     return [Segment(*ends) for ends in np.stack(cut(start, stop, breakpoints), 1).tolist()]

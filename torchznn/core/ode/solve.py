@@ -1,5 +1,7 @@
 """`solve`: checking its arguments, surveying time, and handing back what the system made of them."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,8 +18,9 @@ from torchznn.core.ode.failures import Failures, indices, members_error, padded
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.system import PlainField, System
 from torchznn.core.results.solution import Solution
-from torchznn.core.signals.base import signals_called, signals_of
+from torchznn.core.signals.base import Signal, signals_called, signals_of, traces_of
 from torchznn.core.signals.survey import survey
+from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_times, choice, count, own_dtype, positive, time_list
 
 TOLERANCES = {torch.float64: (1e-8, 1e-10), torch.float32: (1e-5, 1e-6)}
@@ -81,29 +84,19 @@ def solve(
     if any(math.isfinite(signal.span[1]) for signal in signals):
         for signal in signals_of(system):
             signal.require_span(start, stop)
-    state = system.initial_state(y0, times[0])
-    lead = state if isinstance(state, Tensor) else state[0]
-    default_rtol, default_atol = TOLERANCES[lead.real.dtype]
-    with signals_called() as called:
-        traces = system.time_dependence(state, start)
-    signals += [signal for child in called for signal in signals_of(child, inner=True)]
-    traces += [trace for signal in signals_of(system) if system.continuous and (trace := signal.trace())]
-    found = survey(signals, traces, to_numpy(times), time_list(breakpoints))
-    longest = math.inf if max_step is None else positive(max_step, "max_step")
-    settings = Settings(
+    wanted = Settings(
         method=choice(method, "method", ["auto", *method_names()]),
-        rtol=default_rtol if rtol is None else positive(rtol, "rtol", zero=True),
-        atol=default_atol if atol is None else positive(atol, "atol"),
+        rtol=math.nan if rtol is None else positive(rtol, "rtol", zero=True),
+        atol=math.nan if atol is None else positive(atol, "atol"),
         step_size=None if step_size is None else positive(step_size, "step_size"),
         max_steps=count(max_steps, "max_steps"),
-        max_step=min([longest, *(signal.max_step for signal in signals)]),
+        max_step=math.inf if max_step is None else positive(max_step, "max_step"),
+        breakpoints=tuple(time_list(breakpoints)),
         progress=progress,
         atol_given=atol is not None,
-        **vars(found),
     )
-    times = times.to(lead.device)
     try:
-        solution = system.evolve(state, times, settings)
+        solution = system.launch(y0, times, functools.partial(_configure, system, signals, to_numpy(times), wanted))
     except SolverError as error:
         if not isinstance(error.partial, Solution):
             raise
@@ -111,9 +104,32 @@ def solve(
         if not masks:
             error.members = indices(np.ones(batch, bool)) if batch else None
             raise
-        solution = padded(error, times, batch)
+        solution = padded(error, times.to(error.partial.y.device), batch)
     solution.t = solution.t.to(own_dtype(t) or torch.float64)
     return _checked(system, solution, masks) if isinstance(solution, Solution) else solution
+
+
+def _configure(
+    system: System, signals: list[Signal], times: np.ndarray, wanted: Settings, state: Any, search: bool = True
+) -> Settings:
+    """The `wanted` settings, with the tolerances that suit the `state` and with what the survey finds.
+
+    Without a `search`, that is only what the signals know of themselves.
+    """
+    traces: list[Trace] = []
+    if search:
+        with signals_called() as called:
+            traces = system.time_dependence(state, float(times[0]))
+        signals = signals + [signal for child in called for signal in signals_of(child, inner=True)]
+        traces += traces_of(signals_of(system)) if system.continuous else []
+    rtol, atol = TOLERANCES[(state if isinstance(state, Tensor) else state[0]).real.dtype]
+    return dataclasses.replace(
+        wanted,
+        rtol=rtol if math.isnan(wanted.rtol) else wanted.rtol,
+        atol=wanted.atol if wanted.atol_given else atol,
+        max_step=min([wanted.max_step, *(signal.max_step for signal in signals)]),
+        **vars(survey(signals, traces, times, wanted.breakpoints)),
+    )
 
 
 def _batch_shape(system: System, solution: Solution) -> tuple[int, ...]:

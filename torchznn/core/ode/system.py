@@ -1,5 +1,6 @@
 """The interface through which a system tells `solve` what it can do."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ class System(KeepsComplex):
         # A real start would drop the imaginary part of a complex field.
         state = state.to(torch.promote_types(state.dtype, first.dtype))
         return field, torch.broadcast_tensors(state, first)[0]
+
+    def launch(self, y0: Any, t: Tensor, configure: Callable[..., Settings]) -> Solution:
+        """Start and evolve. `configure(state)` gives the settings, and `configure(state, False)` without the search."""
+        state = self.initial_state(y0, t[0])
+        return self.evolve(state, t.to((state if isinstance(state, Tensor) else state[0]).device), configure(state))
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
         """Run from `initial_state` through the float64 times `t`.

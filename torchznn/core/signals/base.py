@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from torchznn.core.derivatives import exact_jets
 from torchznn.core.errors import InputError, OutsideSamples
+from torchznn.core.jacobians import as_real
 from torchznn.core.modes import no_autocast
 from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import KeepsComplex, as_tensor, cast, keep, own_dtype, time_list
 
+# Up to this many entries, calling a function costs more than its arithmetic.
+_SMALL_TRACE = 256
 _CALLED: contextvars.ContextVar[list["Signal"] | None] = contextvars.ContextVar("called", default=None)
 
 
@@ -212,6 +215,21 @@ def jets(signals: Sequence[Signal], t: Tensor) -> list[tuple[Tensor, Tensor]]:
     traced = [signal for signal in signals if signal.traceable]
     shared = iter(exact_jets(functools.partial(values_of, traced), t) if traced else ())
     return [next(shared) if signal.traceable else signal.jet(t) for signal in signals]
+
+
+def traces_of(signals: Sequence[Signal]) -> list[Trace]:
+    """What must be searched of several signals. Small ones that are written for one time share a trace."""
+    traces = {signal: trace for signal in signals if (trace := signal.trace())}
+    small = [signal for signal, trace in traces.items() if signal.at_one_time and trace.size <= _SMALL_TRACE]
+    small = [signal for signal in small if (signal.device, signal.eps) == (small[0].device, small[0].eps)]
+    if len(small) < 2:
+        return list(traces.values())
+
+    def values(t: Tensor) -> Tensor:
+        return torch.cat([as_real(part).reshape(len(t), -1) for part in values_of(small, t)], 1)
+
+    shared = Trace(values, small[0].eps, sum(traces[signal].size for signal in small), True, small[0].device)
+    return [shared, *(trace for signal, trace in traces.items() if signal not in small)]
 
 
 def signals_of(module: nn.Module, inner: bool = False) -> list[Signal]:

@@ -66,6 +66,8 @@ def survey(
 
 def _sharp(nodes: np.ndarray, span: float) -> tuple[float, ...]:
     """Every other node of the panels that had to be short."""
+    if not len(nodes):
+        return ()
     short = nodes[nodes[:, -1] - nodes[:, 0] < _SHORT * span]
     return tuple(np.unique(short[:, 1::2]).tolist())
 

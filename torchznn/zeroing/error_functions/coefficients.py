@@ -1,5 +1,6 @@
 """A problem's matrices at some times, with the factorisations that have been made of them."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,11 +33,20 @@ class Coefficients:
     factors: dict[str, Any] = field(default_factory=dict)
     products: dict[str, Any] = field(default_factory=dict)
 
+    #: Factorisations from before `unwatched`, which need not be made again.
+    spare: dict[str, Any] = field(default_factory=dict)
+
+    def unwatched(self) -> "Coefficients":
+        """The same, but with `factors` holding only what is asked for from now on."""
+        return dataclasses.replace(self, factors={}, spare=self.spare | self.factors)
+
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name)
 
     def factor(self, name: str, matrix: Tensor | None = None, rank: Tensor | None = None) -> Factor:
         """The factorisation of a coefficient, or of another `matrix` under a name that messages can use."""
+        if name in self.spare:
+            self.factors[name] = self.spare[name]
         if name not in self.factors:
             rank = self.ranks.get(name) if rank is None else rank
             matrix = self.values[name] if matrix is None else matrix

@@ -85,6 +85,8 @@ class Problem(KeepsComplex, ABC):
     linear = False
     #: The names of the unknown's parts, if it has several.
     parts: tuple[str, ...] = ()
+    #: Whether the residual is the norm of the gradient.
+    residual_is_gradient = False
     #: Whether many times cost about as much as one.
     vectorized = True
     #: Whether `modes` is written.

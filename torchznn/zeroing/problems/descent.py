@@ -32,6 +32,7 @@ class Descent(ErrorFunction):
         super().__init__(problem.state_shape)
         self.problem = problem
         self.affine, self.has_modes = problem.linear, problem.has_modes
+        self.is_residual = problem.residual_is_gradient
 
     def error(self, c: Coefficients, states: States) -> Tensor:
         return self.problem.gradient(c, states["Y"])

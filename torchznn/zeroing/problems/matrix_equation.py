@@ -51,6 +51,7 @@ class MatrixEquation(Problem):
         if columns != h:
             raise InputError(f"C is {k} x {columns} and B is {size_of(B)}: they need the same number of columns.")
         self.shape = (n,) if vector else (n, k)
+        self.residual_is_gradient = type(self).mismatch is MatrixEquation.mismatch
         #: The sizes (m, n, k, h).
         self.sizes = (m, n, k, h)
 
@@ -73,7 +74,7 @@ class MatrixEquation(Problem):
         return PlainIfRegular(self.shape) if self.square else self.normal_error()
 
     def normal_error(self) -> ErrorFunction:
-        return Normal(self.shape, is_residual=type(self).mismatch is MatrixEquation.mismatch)
+        return Normal(self.shape, is_residual=self.residual_is_gradient)
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         return self.pull_back(c, y, self.equations(c, y))

@@ -138,7 +138,7 @@ class _SylvesterError(ErrorFunction):
 
     def _spectra(self, c: Coefficients) -> _Spectra:
         if OPERATOR not in c.factors:
-            c.factors[OPERATOR] = _Spectra(c["A"], c["B"], self.mirrored)
+            c.factors[OPERATOR] = c.spare.get(OPERATOR) or _Spectra(c["A"], c["B"], self.mirrored)
         return c.factors[OPERATOR]
 
     def check(self, c: Coefficients, states: States) -> None:

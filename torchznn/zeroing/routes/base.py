@@ -120,8 +120,8 @@ class Route(ABC):
             self.ranks = {}
             self.heads.clear()
             self.heads[segment.first] = self.coefficients(np.array([segment.first]))
-            self.watch(self.heads[segment.first])
-        c = self.heads[segment.first]
+        c = self.heads[segment.first] = self.heads[segment.first].unwatched()
+        self.watch(c)
         self.ranks = {name: factor.rank for name, factor in c.factors.items() if factor.rank is not None}
         return c
 
@@ -145,7 +145,11 @@ class Route(ABC):
     def rank_changes(self, seen: Volumes, work: Work | None = None) -> list[RankChange]:
         """The changes of rank within the times `seen`. A matrix may turn over between them where it changes fast."""
         measure = functools.partial(self.volumes, work=work)
-        if seen.shapes and len(sharp := apart(np.array(within(self.settings.sharp, *seen.times[[0, -1]])), seen.times)):
+        if (
+            seen.shapes
+            and self.settings.sharp
+            and len(sharp := apart(np.array(within(self.settings.sharp, *seen.times[[0, -1]])), seen.times))
+        ):
             seen = joined([seen, measure(sharp)])
         return rank_changes(measure, seen)
 

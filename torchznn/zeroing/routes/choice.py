@@ -1,6 +1,7 @@
 """Choosing a route, and turning what it found into a solution or an error."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -8,9 +9,11 @@ from torchznn.core.errors import SolverError
 from torchznn.core.ode.collocation.method import METHOD as COLLOCATION
 from torchznn.core.ode.flow import Settings
 from torchznn.core.results.solution import Solution
+from torchznn.core.signals.base import signals_of
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
+from torchznn.zeroing.laws.law import Law
 from torchznn.zeroing.routes.base import NotApplicable, Route
 from torchznn.zeroing.routes.central_path import CentralPath
 from torchznn.zeroing.routes.collocated import Collocated
@@ -23,26 +26,50 @@ from torchznn.zeroing.routes.stepping import Stepping
 _ROUTES: list[type[Route]] = [ErrorCoordinates, CentralPath, Continued, Modal, Collocated, Stepping]
 
 
-def _candidates(assembly: Assembly, settings: Settings) -> list[type[Route]]:
+def _candidates(assembly: Assembly, settings: Settings) -> Iterator[type[Route]]:
+    routes = _ROUTES if settings.method == "auto" else [Collocated, Stepping]
     if settings.step_size is not None or settings.method not in ("auto", COLLOCATION):
-        return [Stepping]
-    routes = [Collocated, Stepping] if settings.method == COLLOCATION else _ROUTES
-    return [route for route in routes if route.suits(assembly, settings)]
+        routes = [Stepping]
+    return (route for route in routes if route.suits(assembly, settings))
 
 
-def run_network(assembly: Assembly, start: States, t: Tensor, settings: Settings) -> Solution:
-    """The solution by the first route that applies, marked where members failed. If all did, it raises."""
-    heads: dict[float, Coefficients] = {}
-    for kind in _candidates(assembly, settings):
-        route = kind(assembly, start, t, settings, heads)
-        try:
-            outcome = route.run()
-        except SolverError as error:
-            route.failures.add(True, route.times[0] if error.time is None else error.time, str(error))
-            outcome = None
-        if not isinstance(outcome, NotApplicable):
-            break
-    return _solution(route)
+def _applies(route: Route) -> bool:
+    """Run it. An error that it raises is the failure of all its members."""
+    try:
+        return not isinstance(route.run(), NotApplicable)
+    except SolverError as error:
+        route.failures.add(True, route.times[0] if error.time is None else error.time, str(error))
+        return True
+
+
+def run_network(
+    assembly: Assembly,
+    start: States,
+    t: Tensor,
+    settings_for: Callable[[bool], Settings],
+    heads: dict[float, Coefficients],
+) -> Solution:
+    """The solution by the first route that applies, marked where members failed. If all did, it raises.
+
+    `settings_for(search)` gives the settings with or without the search for jumps. That search costs as much as the
+    fastest route, so this is tried first, and its own samples say whether the search is needed.
+    """
+    unsearched, quick = settings_for(False), None
+    if next(_candidates(assembly, unsearched)) is ErrorCoordinates and _is_known_in_time(assembly.law):
+        quick = ErrorCoordinates(assembly, start, t, unsearched, heads)
+        if not _applies(quick):
+            quick = None
+        elif quick.smooth and not quick.failures:
+            return _solution(quick)
+    settings = settings_for(True)
+    if quick is not None and not quick.failures and quick.stands_with(settings):
+        return _solution(quick)
+    routes = (kind(assembly, start, t, settings, heads) for kind in _candidates(assembly, settings))
+    return _solution(next(filter(_applies, routes)))
+
+
+def _is_known_in_time(law: Law) -> bool:
+    return not law.timed and all(signal.trace() is None for signal in signals_of(law))
 
 
 def _solution(route: Route) -> Solution:

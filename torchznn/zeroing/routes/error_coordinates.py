@@ -13,6 +13,8 @@ from torchznn.core.guards import is_differentiated
 from torchznn.core.linalg import frobenius
 from torchznn.core.ode.collocation.mesh import within
 from torchznn.core.ode.flow import Segment, Settings
+from torchznn.core.signals.smoothness import Smoothness
+from torchznn.core.signals.trace import Trace
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
@@ -37,6 +39,8 @@ class ErrorCoordinates(Route):
     """For errors whose state comes from one batched solve."""
 
     method = "error coordinates"
+    #: Whether its own samples have shown all coefficients to be smooth between the breakpoints.
+    smooth = True
 
     @staticmethod
     def suits(assembly: Assembly, settings: Settings) -> bool:
@@ -46,6 +50,25 @@ class ErrorCoordinates(Route):
     @functools.cached_property
     def nested(self) -> bool:
         return any(function.nested for function in self.assembly.error_functions)
+
+    @functools.cached_property
+    def traces(self) -> dict[str, Trace]:
+        """By name, the coefficients that do not know their own jumps."""
+        return {name: trace for name, signal in self.assembly.problem.signals.items() if (trace := signal.trace())}
+
+    @functools.cached_property
+    def seen(self) -> list[tuple[Segment, Volumes]]:
+        """The volumes in each segment that has been crossed."""
+        return []
+
+    def stands_with(self, searched: Settings) -> bool:
+        """Whether a run that was made without the search for jumps holds after it. Its ranks get the closer look."""
+        if not searched.surveyed or searched.poles or searched.breakpoints != self.settings.breakpoints:
+            return False
+        if not searched.sharp:
+            return True
+        self.settings = searched
+        return len(self.seen) == 1 and self.verify(*self.seen[0]) is None
 
     def cross(self, segment: Segment, start: States) -> States | NotApplicable:
         self.stats["method"] = self.method
@@ -57,9 +80,12 @@ class ErrorCoordinates(Route):
             return refusal
         self._report_poles(segment)
         seen = []
+        smoothness = Smoothness(max((trace.eps for trace in self.traces.values()), default=0.0))
         for chunk in chunks(len(times), self.size):
             c = self.coefficients(times[chunk])
             self.watch(c)
+            if self.traces:
+                smoothness.add([c.raw[name] for name in self.traces])
             states = self.recover(c, times[chunk])
             if chunk.start == 0:
                 # Exactly the start, without the rounding error of the way through E.
@@ -76,7 +102,9 @@ class ErrorCoordinates(Route):
             for path in () if self.nested else self.paths:
                 path.forget(times[chunk.stop - 1])
         self.stats["evaluations"] += sum(path.run.evaluations for path in self.paths)
-        return self.verify(segment, joined(seen)) or {name: state[-1] for name, state in states.items()}
+        self.smooth = self.smooth and (not self.traces or smoothness.holds(times))
+        self.seen.append((segment, joined(seen)))
+        return self.verify(*self.seen[-1]) or {name: state[-1] for name, state in states.items()}
 
     @torch.no_grad()
     def _report_poles(self, segment: Segment) -> None:

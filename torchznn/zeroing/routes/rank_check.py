@@ -59,6 +59,8 @@ def volumes(c: Coefficients, times: np.ndarray) -> Volumes:
 
 def joined(parts: Sequence[Volumes]) -> Volumes:
     """Volumes of successive times as one, with each time once."""
+    if len(parts) == 1:
+        return parts[0]
     times, rows = np.unique(np.concatenate([part.times for part in parts]), return_index=True)
     return Volumes(times, np.concatenate([part.values for part in parts])[rows], parts[0].shapes)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from torchznn.core.ode.flow import Segment, Settings
 
-# A panel that is this many time constants long resolves a decay, and so does each next one that doubles the time.
+# A panel that is this many time constants long resolves a decay, and so does each next one that nearly doubles the time.
 _FIRST_TIME_CONSTANTS = 2.5
-_GRADING = 1.9
+_GRADING = 1.8
 # After this many time constants a transient is below any tolerance.
 _FORGOTTEN = 30.0
 # A panel is at most this much wider than the one before it, so that it sees the rest of what that one began to see.
