@@ -75,5 +75,6 @@ def test_bad_input(call, message):
 
 
 def test_a_pole_is_not_integrated_quietly():
-    with pytest.raises(tz.InputError, match="near 0.3|at t = 0.3"):
-        tz.TimeScale.real().integral("1 / abs(t - 0.3 - 1e-17 * t)", 0, 1)
+    with pytest.raises(tz.InputError, match="unbounded near 0.707"):
+        tz.TimeScale.real().integral("1 / abs(t^2 - 0.5)", 0, 1)
+    assert abs(tz.TimeScale.real().integral("log(abs(t - 0.5^0.5))", 0, 1).item() + 1.6047219) < 1e-6

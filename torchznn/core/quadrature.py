@@ -19,8 +19,8 @@ MAX_PANELS = 100_000
 # After this many halvings a panel is as narrow as the rounding of its ends.
 _MAX_HALVINGS = 48
 _ROUNDINGS = 64
-# The share of the integral that such a panel may lose.
-_LOST = 1e-8
+# A pole is this much higher than all that the first look saw, and leaves this share of the integral unresolved.
+_SOARING, _LOST = 1e4, 1e-5
 # Two checks lie at the very ends, where a jump would hide from the nodes.
 _CHECKS = np.array([1e-9, 0.37, 1 - 1e-9])
 _SAMPLES = np.concatenate([NODES, _CHECKS])
@@ -77,10 +77,12 @@ def resolve(
         widths = like(high - low, size)[:, None]
         rough = to_numpy((misfit * widths > atol + rtol * size).any(1))
         if not halvings:
-            bulk = (size * widths).sum(0)
-        # By now a jump costs nothing, but a pole does.
-        if halvings == _MAX_HALVINGS and (poles := to_numpy((misfit * widths > atol + _LOST * bulk).any(1))).any():
-            raise InputError(f"{name} is unbounded near {low[poles][0]:.6g}, so it cannot be integrated there.")
+            height, bulk = size.amax(0), (size * widths).sum(0)
+        else:
+            # Halving ends at a jump because little area is left, but at a pole because the values have soared.
+            soaring = (size > _SOARING * height) & (misfit > size / 100) & (misfit * widths > atol + _LOST * bulk)
+            if (poles := to_numpy(soaring.any(1)) & ~rough).any():
+                raise InputError(f"{name} is unbounded near {low[poles][0]:.6g}, so it cannot be integrated there.")
         if not rough.any() or halvings == _MAX_HALVINGS:
             done.append(Panels(low, high, samples[:, : len(NODES)]))
             break
