@@ -29,7 +29,8 @@ def dense_jacobian(function: Callable[[Tensor], Tensor], y: Tensor, batch_dims: 
     try:
         with torch.enable_grad():
             x = point.clone().requires_grad_()
-            (rows,) = torch.autograd.grad(flat(x), x, directions.expand(size, *point.shape), is_grads_batched=True)
+            image = flat(x)
+            (rows,) = torch.vmap(lambda row: torch.autograd.grad(image, x, row))(directions.expand(size, *point.shape))
         return rows.movedim(0, -2)
     except RuntimeError:
         # The function leaves torch, as one written with NumPy does.

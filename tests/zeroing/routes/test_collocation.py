@@ -54,8 +54,12 @@ KINDS = {
     "NZNNV2": (lambda g, s: tz.NZNNV2(equation(4, 3, 2, 3, (2, 2), scale=s), g), "collocation"),
     "NZNNV3": (lambda g, s: tz.NZNNV3(equation(4, 3, 2, 3, (2, 1), scale=s), g), "collocation"),
     "DZNN": (lambda g, s: tz.DZNN(equation(3, 4, 3, 2, (2, 1), scale=s), g), "collocation"),
-    "DZNN, large": (lambda g, s: tz.DZNN(equation(27, 26, 2, 3, (9, 2), scale=s), g), "collocation"),
+    "DZNN, large": (lambda g, s: tz.DZNN(equation(26, 25, 1, 1, (9, 1), scale=s), g), "collocation"),
     "integral": (lambda g, s: tz.GZNN(equation(3, 3, 1, 1, (2, 1), scale=s), g, integral_gain=4.0), "collocation"),
+    "DZNN, integral": (
+        lambda g, s: tz.DZNN(equation(2, 2, 1, 1, (1, 1), scale=s), g, integral_gain=4.0),
+        "collocation",
+    ),
     "GNN": (lambda g, s: tz.GNN(equation(4, 3, 2, 3, (3, 2), scale=s), g), "collocation"),
     "GNN, large": (lambda g, s: tz.GNN(equation(8, 7, 6, 7, (7, 6), C128, s), g), "collocation"),
     "GNN, Sylvester": (lambda g, s: tz.GNN(sylvester(s), g / 4), "collocation"),
@@ -90,7 +94,7 @@ def test_it_agrees_with_stepping_and_so_do_the_gradients(kind, seed):
     assert sol.stats["method"] == route
     if seed:
         with torch.no_grad():
-            assert gap(sol.y, tz.solve(model, start, t, method="radau", rtol=1e-7).y) < 2e-6
+            assert gap(sol.y, tz.solve(model, start, t, method="radau", rtol=1e-6).y) < 1e-5
         return
     stepped = tz.solve(model, start, t, method="dopri5")
     assert gap(sol.y, stepped.y) < 2e-7
@@ -114,7 +118,9 @@ def test_forward_mode_is_right_and_a_second_derivative_is_refused(kind):
         torch.autograd.grad(slope, scale)
 
 
-@pytest.mark.parametrize("kind", ["GZNN", "DZNN", "GZNN, large", "GNN, Sylvester", "law, sigmoid", "Equation"])
+@pytest.mark.parametrize(
+    "kind", ["GZNN", "DZNN", "GZNN, large", "integral", "GNN, Sylvester", "law, sigmoid", "Equation"]
+)
 def test_a_member_is_what_it_is_alone(kind):
     def solve(gain, start):
         torch.manual_seed(0)

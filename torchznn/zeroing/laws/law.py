@@ -333,7 +333,9 @@ class Drive:
         layer: within this distance of zero a steep activation is a straight line, so that its slope is finite.
         settled: the entries, in `as_real` form, that have reached zero. The linear law holds them there.
         slopes: what autograd sees. "exact"; "local", with the gain held fixed; or "steep", with F(e)/e as well
-            where that exceeds F'(e), because Newton's method circles around the zero of a root.
+            where that exceeds F'(e), because Newton's method circles around the zero of a root. "secant" does that
+            for any activation, since from far away it also overshoots on one that saturates.
+            "at zero" replaces F itself by its tangent there.
     """
 
     law: Law
@@ -367,12 +369,14 @@ class Drive:
         """F(e) as a solver needs it."""
         if self.slopes == "exact":
             return self._layered(e)
+        if self.slopes == "at zero":
+            return self._layered(e.new_full((1,), self.layer)) / self.layer * e
         # The slope comes from a difference, as a plain product is far cheaper to differentiate for every row.
         with torch.no_grad():
             step = torch.finfo(e.dtype).eps ** 0.25 * (e.abs() + 1e-3 * self.layer)
             slope = (self._layered(e + step) - self._layered(e - step)) / (2 * step)
             value = self._layered(e)
-            if self.slopes == "steep" and self.law.steep:
+            if self.slopes == "secant" or (self.slopes == "steep" and self.law.steep):
                 slope = torch.fmax(slope, value / e)
         return value + slope * (e - e.detach())
 

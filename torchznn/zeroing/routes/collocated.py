@@ -9,25 +9,28 @@ from torch import Tensor
 
 from torchznn.core.jacobians import as_real
 from torchznn.core.ode.collocation.accuracy import Tolerance, degree_for
-from torchznn.core.ode.collocation.affine import MOST_DIRECT_SIZE
 from torchznn.core.ode.collocation.basis import radau_basis
 from torchznn.core.ode.collocation.mesh import mesh_for
 from torchznn.core.ode.collocation.method import METHOD
 from torchznn.core.ode.collocation.nonlinear import MOST_UNKNOWNS
-from torchznn.core.ode.collocation.windows import Effort, stall_message, windows
+from torchznn.core.ode.collocation.windows import USUAL_WINDOW, Effort, stall_message, windows
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.base import NotApplicable
-from torchznn.zeroing.routes.panel_solver import NetworkPanels, is_small_or_structured
+from torchznn.zeroing.routes.panel_solver import NetworkPanels
 from torchznn.zeroing.routes.rank_check import Volumes, joined, volumes
 from torchznn.zeroing.routes.stepping import POLE_MARGIN, Stepping
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
-# After this many windows with a miss, stepping is the cheaper way on.
-_PATIENCE = 16
+# After this many windows with a miss, for an affine field and for another, stepping is the cheaper way on.
+_PATIENCE, _NONLINEAR_PATIENCE = 16, 6
+# It then goes at least this share of the run.
+_LEAST_DETOUR = 0.1
+# Newton's method first gets this many panels, to see how far it reaches.
+_FIRST_NONLINEAR_WINDOW = 6
 # The slope of an activation at zero is read at this error.
 _SMALL_ERROR = 1e-6
 
@@ -50,8 +53,9 @@ class Collocated(Stepping):
 
     def cross(self, segment: Segment, start: States) -> States | NotApplicable:
         head, y = self.fix_ranks(segment), self.assembly.pack(start)
-        if not is_small_or_structured(self.assembly, y, head, MOST_UNKNOWNS if self.named else MOST_DIRECT_SIZE):
-            return NotApplicable(f"More than {MOST_UNKNOWNS} unknowns are coupled, with no structure to use.")
+        solver = self._solver(segment, y)
+        if not (solver.coupled_size(y, head) <= MOST_UNKNOWNS if self.named else solver.beats_stepping(y, head)):
+            return NotApplicable("Too many unknowns are coupled, with no structure to use.")
         seen = [volumes(head, np.array([segment.first]))]
         self.rates = self._decay_rates(head, start)
         now, y = self._collocate(segment, segment.start, segment.stop, y, seen)
@@ -63,40 +67,51 @@ class Collocated(Stepping):
         return self.assembly.unpack(y)
 
     def advance(self, segment: Segment, now: float, stop: float, y: Tensor) -> Tensor:
-        """After a stall, collocation is worth another try only once the member that caused it has failed."""
-        if self.failures and now < stop:
-            now, y = self._collocate(segment, now, stop, y, [])
-        if now == stop:
+        """Stepping takes the run past the place where collocation has stalled, and ever farther if that recurs."""
+        stalled = not self.failures
+        while now < stop and not self.failures.mask.all():
+            if not stalled:
+                now, y = self._collocate(segment, now, stop, y, [])
+            elif self.named:
+                self._measure_start(segment, now, y)
+                self.failures.add(True, now, stall_message(now, self.effort))
+            else:
+                end = min(now + max(_LEAST_DETOUR * self.span, now - segment.start), stop)
+                now, y = end, super().advance(segment, now, end, y)
+            stalled = not stalled
+        if not self.failures.mask.all():
             self._measure_start(segment, now, y)
-            return y
-        if self.named:
-            self._measure_start(segment, now, y)
-            self.failures.add(True, now, stall_message(now, self.effort))
-            return y
-        y = super().advance(segment, now, stop, y)
-        if self.effort.passed:
-            self.stats["method"] = f"{METHOD} + {self.stats['method'].removeprefix(f'{METHOD} + ')}"
         return y
+
+    def count(self, stats: dict[str, Any]) -> None:
+        """The method's name lists all that have taken a step."""
+        before = [name for name in self.stats["method"].split(" + ") if self.stats.get("steps")]
+        names = dict.fromkeys([*before, stats["method"]] if stats["steps"] or not before else before)
+        super().count({**stats, "method": " + ".join(names)})
 
     def _measure_start(self, segment: Segment, now: float, y: Tensor) -> None:
         if len(outputs := self.outputs(segment, now)):
             self.measure(outputs, y.expand(len(outputs), *y.shape))
+
+    def _solver(self, segment: Segment, y: Tensor) -> NetworkPanels:
+        flow = NetworkFlow(self.assembly, y, self.ranks, self.settings)
+        flow.freeze(self.failures.mask, y.device)
+        return NetworkPanels(flow, segment, Tolerance(self.settings.rtol, self.atol, len(self.batch)))
 
     def _collocate(
         self, segment: Segment, now: float, stop: float, y: Tensor, seen: list[Volumes]
     ) -> tuple[float, Tensor]:
         """Go from `now` toward `stop`, and return the time and the state reached. The nodes' volumes go into `seen`."""
         settings = self.settings
-        tolerance = Tolerance(settings.rtol, self.atol, len(self.batch))
+        solver = self._solver(segment, y)
         basis = radau_basis(degree_for(settings.rtol, len(settings.knots)), y.real.dtype, y.device)
-        flow = NetworkFlow(self.assembly, y, self.ranks, settings)
-        flow.freeze(self.failures.mask, y.device)
-        solver = NetworkPanels(flow, segment, tolerance)
         rest = Segment(now, stop, segment.first, segment.last)
         mesh = mesh_for(rest, self.span, settings, basis.degree, self.rates if now == segment.start else (0.0, 0.0))
         budget = max(settings.max_steps - self.stats.get("steps", 0), 1)
-        self.effort = Effort(solver.window(y, basis), budget, math.inf if self.named else _PATIENCE)
-        for stretch in windows(solver, y, mesh, basis, tolerance, self.effort):
+        patience = math.inf if self.named else _PATIENCE if solver.affine else _NONLINEAR_PATIENCE
+        first_window = USUAL_WINDOW if solver.affine else _FIRST_NONLINEAR_WINDOW
+        self.effort = Effort(solver.window(y, basis), budget, patience, first_window)
+        for stretch in windows(solver, y, mesh, basis, solver.tolerance, self.effort):
             now, y = stretch.stop, stretch.last
             seen.append(solver.seen.first(len(stretch.panels.times)))
             outputs = self.outputs(segment, now)

@@ -1,5 +1,6 @@
 """A network's own field on all nodes of a window of panels."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.jacobians import as_real
 from torchznn.core.ode.collocation.accuracy import Tolerance, real_size
 from torchznn.core.ode.collocation.affine import DIRECT_SIZE, MOST_DIRECT_SIZE, LinearMap, solve_affine
 from torchznn.core.ode.collocation.basis import Basis
 from torchznn.core.ode.collocation.dense import LinearSolver
 from torchznn.core.ode.collocation.iteration import first_guess
-from torchznn.core.ode.collocation.nonlinear import dense_window, solve_nonlinear
+from torchznn.core.ode.collocation.nonlinear import dense_window, solve_linear, solve_nonlinear
 from torchznn.core.ode.collocation.panels import Panels, Piecewise, upload
 from torchznn.core.ode.collocation.structured import ModalSolver, ProjectedSolver, scalar_solver
 from torchznn.core.ode.collocation.windows import Attempt, window_for
@@ -26,6 +28,10 @@ from torchznn.zeroing.routes.vector_field import NetworkFlow, NetworkFrame
 
 # About this many copies of the coefficients and the states at the nodes are alive at once.
 _COPIES = 6
+# Newton's method beats stepping up to the work of one member of this size.
+_MOST_NEWTON_SIZE = 20
+# An activation is about linear where its secant is within this share of its slope at a far smaller error.
+_NEARLY_LINEAR, _SMALL_ERROR = 0.3, 1e-6
 # With this many gains or problems, each of which has its own matrix, only so few unknowns are solved directly.
 _MANY_OPERATORS, _DIRECT_SIZE_OF_MANY = 8, 8
 
@@ -44,12 +50,33 @@ class NetworkPanels:
     def __init__(self, flow: NetworkFlow, segment: Segment, tolerance: Tolerance) -> None:
         self.flow, self.assembly, self.segment, self.tolerance = flow, flow.assembly, segment, tolerance
         self.blockwise = is_blockwise_affine(flow.assembly)
-        self.operators = math.prod(np.broadcast_shapes(flow.problem.batch_shape, flow.law.batch_shape()))
+        (*earlier, last), law = flow.error_functions, flow.law
+        self.affine = self.blockwise or (law.affine and last.affine and not earlier)
+        #: The batch of the members whose fields differ in more than their start.
+        self.fields = np.broadcast_shapes(flow.problem.batch_shape, law.batch_shape(), (1,) * flow.batch_dims)
+        self.operators = math.prod(self.fields)
+
+    def coupled_size(self, y: Tensor, head: Coefficients) -> int:
+        """How many unknowns of the state `y` have to be solved for directly; 0 if an iteration can do instead."""
+        size, function = real_size(y, self.flow.batch_dims), self.assembly.error_functions[-1]
+        if not (self.blockwise and self.assembly.has_modes):
+            return size
+        structured = (
+            size <= DIRECT_SIZE or function.zeroing or isinstance(function.modes(function.prepare(head)), Modes)
+        )
+        return 0 if structured else size
+
+    def beats_stepping(self, y: Tensor, head: Coefficients) -> bool:
+        """An affine field is factorised once for all starts, and any other several times for each."""
+        size = self.coupled_size(y, head)
+        if self.affine:
+            return self.operators * size**3 <= MOST_DIRECT_SIZE**3
+        return math.prod(y.shape[:-2]) * size**3 <= _MOST_NEWTON_SIZE**3
 
     def window(self, y: Tensor, basis: Basis) -> int:
         """How many panels to solve together."""
         if not self.blockwise:
-            return dense_window(y, self.flow.batch_dims, basis)
+            return dense_window(y, self.flow.batch_dims, basis, self.operators if self.affine else None)
         coupled = min(real_size(y, self.flow.batch_dims), DIRECT_SIZE)
         arrays = _COPIES * basis.degree * (self.assembly.problem.size + y.numel())
         return window_for(arrays + self.operators * (basis.degree * coupled) ** 2)
@@ -62,11 +89,33 @@ class NetworkPanels:
         if self.blockwise:
             return self._block_by_block(panels, c, frame, start, guess)
 
-        def rate(y: Tensor) -> Tensor:
-            return self._held(panels.by_panel(self.flow.rate(frame, y.flatten(0, 1))))
+        def rate(y: Tensor, slopes: str = "exact", frame: NetworkFrame = frame) -> Tensor:
+            states = self.assembly.unpack(y.flatten(0, 1))
+            return self._held(panels.by_panel(self.assembly.pack(self.flow.rates(frame, states, slopes))))
 
-        affine = self.assembly.law.affine and all(f.affine and not f.nested for f in self.assembly.error_functions)
-        return solve_nonlinear(panels, rate, start, guess, self.tolerance, affine)
+        if self.affine:
+            # Without the noise, the members that share a field share its Jacobian.
+            quiet = frame._replace(moment=frame.moment._replace(noise=None))
+            probe = start.new_zeros(*(self.fields if self.flow.frozen is None else start.shape[:-2]), *start.shape[-2:])
+            return solve_linear(panels, rate, start, self.tolerance, functools.partial(rate, frame=quiet), probe)
+        if (guess is None or guess.stop < panels.edges[-1]) and self._is_near_zero(c, start):
+            # Held constant, the state would soon have large errors. The law's tangent keeps them as small as they are.
+            with torch.no_grad():
+                tangent, fixed = functools.partial(rate, slopes="at zero"), start.detach()
+                guess = Piecewise(panels, solve_linear(panels, tangent, fixed, self.tolerance, tangent, fixed).values)
+        return solve_nonlinear(panels, rate, start, guess, self.tolerance, functools.partial(rate, slopes="secant"))
+
+    @torch.no_grad()
+    def _is_near_zero(self, c: Coefficients, start: Tensor) -> bool:
+        """Whether only the activation is nonlinear, and is still about its tangent at the errors of the `start`."""
+        law, functions = self.assembly.law, self.assembly.error_functions
+        if not (law.activates and functions[-1].affine and len(functions) == 1):
+            return False
+        errors = as_real(functions[-1].error(c.head(), self.assembly.unpack(start[None])))
+        size = errors.abs().max().clamp(min=_SMALL_ERROR)
+        sizes = torch.stack([size, size * _SMALL_ERROR])
+        secant, tangent = (law.activate(sizes) / sizes).tolist()
+        return abs(secant - tangent) < _NEARLY_LINEAR * tangent
 
     def _held(self, part: Tensor) -> Tensor:
         """Zero for the members that have failed, so that they stand still."""
@@ -123,13 +172,3 @@ class NetworkPanels:
         if not isinstance(modes, Modes):
             return None
         return ModalSolver(panels, decay[:, middle] * modes.rates, modes.left, modes.right)
-
-
-def is_small_or_structured(assembly: Assembly, y: Tensor, head: Coefficients, limit: int = MOST_DIRECT_SIZE) -> bool:
-    """Whether no more than `limit` unknowns would have to be solved for directly."""
-    if real_size(y, y.ndim - 2) <= limit:
-        return True
-    if not (is_blockwise_affine(assembly) and assembly.has_modes):
-        return False
-    function = assembly.error_functions[-1]
-    return function.zeroing or isinstance(function.modes(function.prepare(head)), Modes)

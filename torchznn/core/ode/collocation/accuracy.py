@@ -11,7 +11,7 @@ from torchznn.core.ode.collocation.basis import Basis
 from torchznn.core.ode.collocation.panels import combine
 
 # Symmetry can make the last Legendre coefficient vanish, so the one before it counts too, with this weight.
-_WEIGHT_BEFORE_LAST = 0.25
+WEIGHT_BEFORE_LAST = 0.25
 # The coefficients are taken to go on falling this many times more slowly, and never to below this share.
 _SAFETY, _FASTEST_FALL = 1.5, 0.15
 # No tolerance is taken below this many roundings, which is what the panel's own arithmetic leaves.
@@ -56,7 +56,7 @@ class Tolerance:
         That is foreseen from the last ones and from how fast they fall.
         """
         coefficients = combine(basis.to_legendre[-4:], values - values[:, :1]).abs()
-        pairs = torch.maximum(coefficients[:, 1::2], _WEIGHT_BEFORE_LAST * coefficients[:, ::2])
+        pairs = torch.maximum(coefficients[:, 1::2], WEIGHT_BEFORE_LAST * coefficients[:, ::2])
         earlier, last = self.by_member(pairs.transpose(0, 1), self.allowance(values)).unbind()
         fall = (last / earlier).sqrt_().nan_to_num_(1)
         return last * (_SAFETY * fall).clamp_(_FASTEST_FALL, 1)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.modes import to_numpy
-from torchznn.core.ode.collocation.accuracy import Tolerance
+from torchznn.core.ode.collocation.accuracy import WEIGHT_BEFORE_LAST, Tolerance
 from torchznn.core.ode.collocation.basis import Basis, radau_basis
 from torchznn.core.ode.collocation.panels import interpolate, upload
 
@@ -36,7 +36,7 @@ _CHORD_ITERATIONS = 8
 _FIRST_PANELS, _SPARE_PANELS, _MOST_PANELS = 14, 3, 96
 # The Jacobians of one round hold about this many numbers.
 _NUMBERS = 2**22
-_GROWTH = 2.5
+_GROWTH = 2.2
 # A line is the better guess if it misses a round's rise by less than this share.
 _STRAIGHT = 0.5
 _LEAST_FACTOR, _MOST_FACTOR = 0.2, 0.7
@@ -160,7 +160,7 @@ class _Follower:
 
     def judge(self, points: _Points, guess: Tensor) -> np.ndarray:
         """Each panel's error in allowances, and its allowance: (2, A, P)."""
-        tails = self.basis.to_legendre[-2:]
+        tails = torch.stack([WEIGHT_BEFORE_LAST * self.basis.to_legendre[-2], self.basis.to_legendre[-1]])
         rises = points.y - points.y[:, :, :1]
         # Branches lie about as far apart as Newton's method can go, however far a good guess has gone before it.
         rise = torch.minimum(_size(rises).amax(2), _size(points.y - guess).amax(2))

@@ -21,7 +21,9 @@ Rate = Callable[[Tensor], Tensor]
 
 # A panel is solved when its last correction is this share of the tolerance.
 _SMALL_CORRECTION = 0.3
-_MOST_ITERATIONS = 40
+_MOST_ITERATIONS, _MOST_NEWTON_ITERATIONS = 40, 12
+# A correction of this share of the state leaves it far from the solution.
+_FAR = 0.03
 # The iteration stops when this many in a row have not halved the correction of the first unsolved panel.
 _PATIENCE = 3
 # Newton's method keeps its Jacobians while each correction is at most this share of the last.
@@ -40,18 +42,18 @@ def correct(
     panels: Panels,
     values: Tensor,
     rate: Rate,
-    solver: LinearSolver | Callable[[Tensor], LinearSolver],
+    solver: LinearSolver | Callable[[Tensor, bool], LinearSolver],
     tolerance: Tolerance,
 ) -> Attempt:
     """Correct the `values` until their slopes are the `rate`'s. The start stays as it is.
 
     With a fixed, rough `solver` this is defect correction. With a function that linearises at given nodes it is
-    Newton's method.
+    Newton's method; the function is told whether the nodes are still far from the solution.
     """
-    current = solver(values[:, 1:]) if callable(solver) else solver
+    current = solver(values[:, 1:], True) if callable(solver) else solver
     history: list[np.ndarray] = []
     solved = 0
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(_MOST_NEWTON_ITERATIONS if callable(solver) else _MOST_ITERATIONS):
         correction = current.solve(rate(values[:, 1:]) - panels.slopes(values))
         values = values + correction
         if callable(solver) or len(history) < 2:
@@ -63,7 +65,7 @@ def correct(
         if len(history) > _PATIENCE and not sizes[solved] < history[-_PATIENCE][solved] / 2:
             break
         if callable(solver) and not (history and sizes.max() < _FAST * history[-1].max()):
-            current = solver(values[:, 1:])
+            current = solver(values[:, 1:], bool(sizes[solved] * tolerance.rtol > _FAR))
         history.append(sizes)
     return Attempt(values, solved)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchznn.core.ode.flow import Segment, Settings
 
-# A panel that is this many time constants long resolves a decay, and so does each next one that nearly doubles the time.
+# A first panel of this many time constants resolves a decay, and so does each next one that nearly doubles the time.
 _FIRST_TIME_CONSTANTS = 2.5
 _GRADING = 1.8
 # After this many time constants a transient is below any tolerance.

@@ -1,5 +1,7 @@
 """Collocation for any field, by Newton's method with dense Jacobians."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,34 +16,64 @@ from torchznn.core.ode.collocation.windows import Attempt, window_for
 
 #: The most real numbers in a member for which a panel's dense matrix is formed.
 MOST_UNKNOWNS = 256
+# About this many copies of the states at the nodes are alive at once.
+_COPIES = 8
 
 
-def dense_window(state: Tensor, batch_dims: int, basis: Basis) -> int:
-    """How many panels to solve together with a dense matrix for each member."""
-    return window_for(basis.degree**2 * real_size(state, batch_dims) * as_real(state).numel())
+def dense_window(state: Tensor, batch_dims: int, basis: Basis, matrices: int | None = None) -> int:
+    """How many panels to solve together with so many dense `matrices` in each; by default one for each member."""
+    size, members = real_size(state, batch_dims), math.prod(state.shape[:batch_dims])
+    return window_for((matrices or members) * (basis.degree * size) ** 2 + _COPIES * basis.degree * size * members)
 
 
-def solve_nonlinear(
-    panels: Panels, rate: Rate, start: Tensor, guess: Piecewise | None, tolerance: Tolerance, affine: bool = False
-) -> Attempt:
-    """Solve y' = rate(y) from `start`. An `affine` rate is linearised once."""
-    member = as_real(start).shape[tolerance.batch_dims :]
+def _linearized(panels: Panels, rate: Rate, nodes: Tensor, batch_dims: int) -> LinearSolver:
+    """The exact solver for the Jacobians of `rate` at the `nodes` (K, s, *batch, ...), over real numbers."""
+    member = as_real(nodes).shape[2 + batch_dims :]
 
     def as_column(y: Tensor) -> Tensor:
         real = as_real(y)
         return real.reshape(*real.shape[: real.ndim - len(member)], -1, 1)
 
     def as_state(column: Tensor) -> Tensor:
-        return from_real(column.reshape((*column.shape[:-2], *member)), start)
+        return from_real(column.reshape((*column.shape[:-2], *member)), nodes)
 
-    def linearize(nodes: Tensor) -> LinearSolver:
-        jacobians = dense_jacobian(rate, nodes, 2 + tolerance.batch_dims)
-        return Reshaped(DenseSolver(panels.basis, panels.widths, jacobians), as_column, as_state)
+    jacobians = dense_jacobian(rate, nodes, 2 + batch_dims)
+    return Reshaped(DenseSolver(panels.basis, panels.widths, jacobians), as_column, as_state)
 
-    values = first_guess(panels, start.detach(), guess)
-    fixed = linearize(values[:, 1:]) if affine else None
+
+def solve_nonlinear(
+    panels: Panels,
+    rate: Rate,
+    start: Tensor,
+    guess: Piecewise | None,
+    tolerance: Tolerance,
+    cautious: Rate | None = None,
+) -> Attempt:
+    """Solve y' = rate(y) from `start`.
+
+    `cautious` is the same rate with slopes on which Newton's method does not overshoot from far away.
+    """
+
+    def linearize(nodes: Tensor, far: bool) -> LinearSolver:
+        return _linearized(panels, cautious if far and cautious else rate, nodes, tolerance.batch_dims)
+
     with torch.no_grad():
-        values, solved = correct(panels, values, lambda y: rate(y).detach(), fixed or linearize, tolerance)
+        values = first_guess(panels, start.detach(), guess)
+        values, solved = correct(panels, values, lambda y: rate(y).detach(), linearize, tolerance)
     if solved and is_tracked(start, rates := rate(values[:, 1:])):
-        values = with_gradient(values, rates, start, fixed or linearize(values[:, 1:]))
+        values = with_gradient(values, rates, start, linearize(values[:, 1:], False))
+    return Attempt(values, solved)
+
+
+def solve_linear(panels: Panels, rate: Rate, start: Tensor, tolerance: Tolerance, twin: Rate, probe: Tensor) -> Attempt:
+    """Solve y' = rate(y) for an affine rate, whose Jacobian is that of its `twin` at the state `probe`.
+
+    Members that share their Jacobian may be one in the probe.
+    """
+    solver = _linearized(panels, twin, first_guess(panels, probe, None)[:, 1:], tolerance.batch_dims)
+    with torch.no_grad():
+        values = first_guess(panels, start.detach(), None)
+        values, solved = correct(panels, values, lambda y: rate(y).detach(), solver, tolerance)
+    if solved and is_tracked(start, rates := rate(values[:, 1:])):
+        values = with_gradient(values, rates, start, solver)
     return Attempt(values, solved)

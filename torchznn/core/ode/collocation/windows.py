@@ -18,10 +18,12 @@ from torchznn.core.ode.collocation.panels import Panels, Piecewise
 _ORDER_AT_A_KINK = 2.5
 # A panel in which the equations could not be solved is cut into this many.
 _PARTS_IF_UNSOLVED = 3.0
-# After a miss, the next window has this many panels beyond twice those that passed.
+#: The panels of a first attempt, and those of an attempt after a miss beyond twice the ones that passed.
+USUAL_WINDOW = 48
+# At a kink it has only this many more.
 _SPARE_PANELS = 12
 # The patience with misses doubles with this many panels that have passed.
-_PANELS_TO_DOUBLE_PATIENCE = 100
+_PANELS_TO_DOUBLE_PATIENCE = 50
 _NUMBERS_A_WINDOW = 2**22
 _MOST_PANELS_A_WINDOW = 512
 
@@ -45,11 +47,13 @@ class Effort:
         window: the most panels that are solved together, which bounds the memory.
         most_panels: the budget of panels, those that failed included.
         patience: the number of windows with a miss after which a run gives up, unless it is getting on.
+        first_window: the most panels of the first attempt.
     """
 
     window: int
     most_panels: int
     patience: float = math.inf
+    first_window: int = USUAL_WINDOW
     passed: int = 0
     failed: int = 0
     misses: int = 0
@@ -96,7 +100,7 @@ def windows(
     with that of the mesh.
     """
     now, state, guess = mesh.start, start, None
-    count, previous_width, suspect_until = effort.window, math.inf, -math.inf
+    count, previous_width, suspect_until = min(effort.window, effort.first_window), math.inf, -math.inf
     while now < mesh.stop and not effort.spent:
         panels = Panels(mesh.edges(now, count, previous_width), basis)
         values, solved = solve(panels, state, guess)
@@ -118,10 +122,8 @@ def windows(
             count = min(2 * count, effort.window)
         else:
             effort.misses += 1
-            if solved < len(panels):
-                count = min(solved + 2, effort.window)
-            elif panels.edges[passed] < suspect_until:
-                count = min(2 * passed + _SPARE_PANELS, effort.window)
+            spare = _SPARE_PANELS if panels.edges[passed] < suspect_until else USUAL_WINDOW
+            count = min(solved + 2 if solved < len(panels) else 2 * passed + spare, effort.window)
             suspect_until = panels.edges[passed + 1]
         guess = Piecewise(panels.first(solved), values.detach()[:solved]) if solved else None
 
