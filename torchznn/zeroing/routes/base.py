@@ -6,13 +6,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchznn.core.linalg import frobenius
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.collocation.mesh import within
 from torchznn.core.ode.failures import Failures
 from torchznn.core.ode.flow import Segment, Settings, segments
@@ -30,6 +31,8 @@ Work = Callable[[Coefficients, np.ndarray], Any]
 _PROBES = np.array([0, 0.38, 1])
 # The default atol suits unknowns down to this size, and shrinks in proportion to smaller ones, to the second share.
 _USUAL_SIZE, _LEAST_SHARE = 1e-3, 1e-20
+# A member has a pole if its coefficient rises by this factor between these shares of the way before it.
+_POLE_RISE, _NEAR_A_POLE = 3.0, np.array([1e-4, 1e-11])
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class NotApplicable:
     """The outcome of a route that cannot vouch for the trajectory, so that the next one must take over."""
 
     reason: str
+
+
+class Stop(NamedTuple):
+    """The `times` beyond which members cannot go, infinite for those that can, and the `cause`."""
+
+    times: np.ndarray
+    cause: str
 
 
 class Route(ABC):
@@ -145,19 +155,31 @@ class Route(ABC):
     def rank_changes(self, seen: Volumes, work: Work | None = None) -> list[RankChange]:
         """The changes of rank within the times `seen`. A matrix may turn over between them where it changes fast."""
         measure = functools.partial(self.volumes, work=work)
-        if (
-            seen.shapes
-            and self.settings.sharp
-            and len(sharp := apart(np.array(within(self.settings.sharp, *seen.times[[0, -1]])), seen.times))
-        ):
-            seen = joined([seen, measure(sharp)])
+        if seen.shapes and (sharp := within(self.settings.sharp, *seen.times[[0, -1]])):
+            extra = apart(np.array(sharp), seen.times)
+            seen = joined([seen, measure(extra)]) if len(extra) else seen
         return rank_changes(measure, seen)
 
-    def report_rank_change(self, change: RankChange, members: Any, margin: float) -> None:
-        """Enter the failure of those `members` whose matrix changes rank. No state within `margin` of it is kept."""
-        cause = self.assembly.explain_rank_change(change.name)
-        for time in np.unique(change.times[np.isfinite(change.times)]).tolist():
-            self.failures.add(members & (change.times == time), time, f"Stopped at t = {time:.6g}: {cause}", margin)
+    def stop_for(self, change: RankChange) -> Stop:
+        return Stop(change.times, self.assembly.explain_rank_change(change.name))
+
+    @torch.no_grad()
+    def poles(self, segment: Segment) -> list[Stop]:
+        """The members whose coefficients have a pole in the segment. The survey knows only the times."""
+        times = np.full(self.batch, np.inf)
+        for pole in within(self.settings.poles, segment.start, segment.stop)[::-1]:
+            c = self.coefficients(pole - (pole - segment.start) * _NEAR_A_POLE)
+            for far, near in (to_numpy(frobenius(value)) for value in c.values.values() if len(value) > 1):
+                times = np.where(near > _POLE_RISE * far, pole, times)
+        return (
+            [Stop(times, "a coefficient has a pole there.")] if self.settings.poles and np.isfinite(times).any() else []
+        )
+
+    def report(self, stop: Stop, members: Any, margin: float, segment: Segment) -> None:
+        """Enter the failure of those `members` that have to stop. The last share `margin` of their way is not kept."""
+        for time in np.unique(stop.times[np.isfinite(stop.times)]).tolist():
+            reason = f"Stopped at t = {time:.6g}: {stop.cause}"
+            self.failures.add(members & (stop.times == time), time, reason, margin * (time - segment.start))
 
     def outputs(self, segment: Segment, until: float = math.inf) -> np.ndarray:
         """The segment's output times that are still to be measured. One at a breakpoint belongs to the next segment."""

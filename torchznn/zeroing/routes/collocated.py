@@ -59,11 +59,11 @@ class Collocated(Stepping):
         seen = [volumes(head, np.array([segment.first]))]
         self.rates = self._decay_rates(head, start)
         now, y = self._collocate(segment, segment.start, segment.stop, y, seen)
-        if now < segment.stop:
+        if now < segment.stop or self.poles(segment):
             return self.cross_checked(segment, now, y, bool(seen[0].shapes))
         if not self.assembly.problem.constant:
             for change in self.rank_changes(joined(seen)):
-                self.report_rank_change(change, True, POLE_MARGIN * (change.times.min() - segment.start))
+                self.report(self.stop_for(change), True, POLE_MARGIN, segment)
         return self.assembly.unpack(y)
 
     def advance(self, segment: Segment, now: float, stop: float, y: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import BRANCH_ENDS, ErrorFunction, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
-from torchznn.zeroing.routes.base import NotApplicable
+from torchznn.zeroing.routes.base import NotApplicable, Stop
 from torchznn.zeroing.routes.error_coordinates import ErrorCoordinates
 from torchznn.zeroing.routes.law.path import ErrorPath
 from torchznn.zeroing.routes.rank_check import Volumes
@@ -33,6 +33,10 @@ _END_MARGIN = 1e-7
 _MOST_REPEATS, _WORTH_A_REPEAT = 3, 10.0
 # A state that falls by this factor between the third and the last quarter of the run is dying out.
 _DYING = 100.0
+_STALLED = (
+    "no state near the last one has the error that the law prescribes. The error function may jump there, or leave "
+    "its domain."
+)
 
 
 class _Targets(Equations):
@@ -101,15 +105,14 @@ class Continued(ErrorCoordinates):
             if followed is None or (finer := self.atol_for(_settled_size(followed.states))) > atol / _WORTH_A_REPEAT:
                 break
             atol, followed = finer, self._follow(times, starts, finer) or followed
-        if followed is None:
+        if followed is None or (np.isfinite(followed.ends) & ~followed.singular).all():
             return NotApplicable("A branch could not be followed.")
         self.stats["evaluations"] += followed.evaluations // len(starts)
         self.followed = from_real(followed.states.view(len(times), *as_real(self.first[0]).shape), starts)
         self.used = 0
-        ends = followed.ends.reshape(self.batch)
-        for time in np.unique(ends[np.isfinite(ends)]).tolist():
-            reason = f"Stopped at t = {time:.6g}: {BRANCH_ENDS}"
-            self.failures.add(ends == time, time, reason, _END_MARGIN * (time - segment.start))
+        for singular, cause in ((followed.singular, BRANCH_ENDS), (~followed.singular, _STALLED)):
+            ends = np.where(singular, followed.ends, np.inf).reshape(self.batch)
+            self.report(Stop(ends, cause), True, _END_MARGIN, segment)
         return None
 
     def _follow(self, times: np.ndarray, starts: Tensor, atol: float) -> Followed | None:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from torchznn.core.guards import is_differentiated
 from torchznn.core.linalg import frobenius
-from torchznn.core.ode.collocation.mesh import within
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.core.signals.smoothness import Smoothness
 from torchznn.core.signals.trace import Trace
@@ -31,8 +30,6 @@ _RANK_MARGIN = 1e-9
 _AT_THE_START = 1e-6
 # At this many times the state's response to its error is probed.
 _GROWTH_PROBES = 17
-# A member has the pole if its coefficient rises by this factor between these shares of the way before it.
-_POLE_RISE, _NEAR_A_POLE = 3.0, np.array([1e-4, 1e-10])
 
 
 class ErrorCoordinates(Route):
@@ -78,7 +75,9 @@ class ErrorCoordinates(Route):
         first = {name: state[None] for name, state in start.items()}
         if refusal := self.begin(self.fix_ranks(segment), first, segment, times):
             return refusal
-        self._report_poles(segment)
+        # The states would be recovered beyond a pole as if the network had got through it.
+        for pole in self.poles(segment):
+            self.report(pole, True, _RANK_MARGIN, segment)
         seen = []
         smoothness = Smoothness(max((trace.eps for trace in self.traces.values()), default=0.0))
         for chunk in chunks(len(times), self.size):
@@ -106,15 +105,6 @@ class ErrorCoordinates(Route):
         self.seen.append((segment, joined(seen)))
         return self.verify(*self.seen[-1]) or {name: state[-1] for name, state in states.items()}
 
-    @torch.no_grad()
-    def _report_poles(self, segment: Segment) -> None:
-        """The states would be recovered beyond a pole of a coefficient as if the network had got through it."""
-        for pole in within(self.settings.poles, segment.start, segment.stop):
-            c = self.coefficients(pole - (pole - segment.start) * _NEAR_A_POLE)
-            for far, near in (frobenius(value) for value in c.values.values() if len(value) > 1):
-                reason = f"Stopped at t = {pole:.6g}: a coefficient has a pole there."
-                self.failures.add(near > _POLE_RISE * far, pole, reason)
-
     def times_for(self, segment: Segment, outputs: np.ndarray) -> np.ndarray:
         """The times at which to recover the states: the outputs, the ends, and what the check on rank needs."""
         return watch_times(segment, outputs, self.settings, self.nested)
@@ -136,7 +126,7 @@ class ErrorCoordinates(Route):
             if own and way <= _AT_THE_START * (segment.stop - segment.start):
                 # Such a matrix squares the condition number at first, while the field has no trouble there.
                 return NotApplicable(f"{change.name} is too near singular at the start.")
-            self.report_rank_change(change, True, _RANK_MARGIN * way)
+            self.report(self.stop_for(change), True, _RANK_MARGIN, segment)
         return None
 
     def state(self, function: ErrorFunction, c: Coefficients, earlier: States, error: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import States
 from torchznn.zeroing.problems.base import chunks
 from torchznn.zeroing.routes.base import NotApplicable, Route
-from torchznn.zeroing.routes.rank_check import RankChange, watch_times
+from torchznn.zeroing.routes.rank_check import watch_times
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
 #: Within this share of the way to a pole the steps shrink without end, and the state has lost its accuracy.
@@ -21,7 +21,7 @@ POLE_MARGIN = 1e-6
 
 
 class Stepping(Route):
-    """A member whose matrix changes rank is taken to its last output before that, and stands still from there."""
+    """A member that meets a pole or a change of rank is taken to its last output before that, and then held."""
 
     @staticmethod
     def suits(assembly: Assembly, settings: Settings) -> bool:
@@ -32,18 +32,20 @@ class Stepping(Route):
         return self.cross_checked(segment, segment.start, self.assembly.pack(start), watched)
 
     def cross_checked(self, segment: Segment, now: float, y: Tensor, watched: bool) -> States:
-        """Find the changes of rank in the whole segment, then go on from `now` as far as they let each member."""
-        changes: list[RankChange] = []
+        """Find the segment's poles and changes of rank, then go on from `now` as far as they let each member."""
+        stops = self.poles(segment)
         if watched and not self.assembly.problem.constant:
-            changes = self.rank_changes(self.volumes(watch_times(segment, np.zeros(0), self.settings)))
+            times = watch_times(segment, np.zeros(0), self.settings)
+            times = times[times < max((pole.times.max() for pole in stops), default=np.inf)]
+            stops += map(self.stop_for, self.rank_changes(self.volumes(times)))
         last_outputs = np.full(self.batch, np.inf)
-        for change in changes:
-            last_outputs = np.minimum(last_outputs, self._last_output_before(change.times, segment, now))
-        for stop in np.unique(np.minimum(last_outputs, segment.stop)).tolist():
-            y = self.advance(segment, now, stop, y)
-            now = stop
-            for change in changes:
-                self.report_rank_change(change, last_outputs <= stop, POLE_MARGIN * (stop - segment.start))
+        for stop in stops:
+            last_outputs = np.minimum(last_outputs, self._last_output_before(stop.times, segment, now))
+        for end in np.unique(np.minimum(last_outputs, segment.stop)).tolist():
+            y = self.advance(segment, now, end, y)
+            now = end
+            for stop in stops:
+                self.report(stop, last_outputs <= end, POLE_MARGIN, segment)
             if self.failures.mask.all():
                 break
         return self.assembly.unpack(y)

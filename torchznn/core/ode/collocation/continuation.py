@@ -43,7 +43,7 @@ _LEAST_FACTOR, _MOST_FACTOR = 0.2, 0.7
 # A member has stalled when its panels are this share of the time since the start.
 _FINEST = 1e-10
 # Its branch has ended if the inverse Jacobian, or the state itself, has grown by these factors.
-_SINGULAR_GROWTH = 300.0
+_SINGULAR_GROWTH = 30.0
 _UNBOUNDED_GROWTH = 1e6
 
 
@@ -72,6 +72,8 @@ class Followed(NamedTuple):
 
     states: Tensor
     ends: np.ndarray
+    #: Whether each member was stopped by a singular Jacobian or an unbounded state.
+    singular: np.ndarray
     evaluations: int
 
 
@@ -232,14 +234,15 @@ def follow(
 ) -> Followed | None:
     """The branches through `start` (members, N) at the increasing `times`, whose first is that of the start.
 
-    `widths` are those of the first and of the widest panel. The result is None if a member stalls for another
-    cause than the end of its branch, or needs more than `most_panels`.
+    `widths` are those of the first and of the widest panel. The result is None if it takes more than
+    `most_panels`.
     """
     follower, count = _Follower(branches, times, start, tolerance), len(start)
     origin, stop = times[0], times[-1]
     plan = _Plan(*(np.full(count, value) for value in (origin, min(widths), widths[1])))
     front, slope = start.clone(), torch.zeros_like(start)
     inverse, least_inverse, ends = (np.full(count, math.inf) for _ in range(3))
+    singular = np.zeros(count, dtype=bool)
     spent, wanted = 0.0, _FIRST_PANELS
     numbers_a_panel = _DEGREE * start.shape[1] ** 2
     while len(members := np.flatnonzero((plan.now < stop) & np.isinf(ends))):
@@ -267,12 +270,11 @@ def follow(
         if (stalled := (plan.first[members] < finest) & (plan.now[members] < stop)).any():
             growth = to_numpy(_size(front[index]) / (_size(start[index]) + 1))
             ended = (inverse > _SINGULAR_GROWTH * least_inverse)[members] | (growth > _UNBOUNDED_GROWTH)
-            if not ended[stalled].all():
-                return None
             ends[members[stalled]] = plan.now[members[stalled]]
+            singular[members[stalled]] = ended[stalled]
         if spent > most_panels:
             return None
-    return Followed(follower.states, ends, follower.evaluations)
+    return Followed(follower.states, ends, singular, follower.evaluations)
 
 
 def _revise(

@@ -24,6 +24,8 @@ USUAL_WINDOW = 48
 _SPARE_PANELS = 12
 # The patience with misses doubles with this many panels that have passed.
 _PANELS_TO_DOUBLE_PATIENCE = 50
+# After this many panels a run gives up if, at its pace, it would need this many times its budget.
+_PANELS_TO_JUDGE_PACE, _PACE_MARGIN = 5000, 3.0
 _NUMBERS_A_WINDOW = 2**22
 _MOST_PANELS_A_WINDOW = 512
 
@@ -57,11 +59,15 @@ class Effort:
     passed: int = 0
     failed: int = 0
     misses: int = 0
+    #: The share of the mesh that is done.
+    progress: float = 0.0
 
     @property
     def spent(self) -> bool:
         allowed_misses = self.patience * (1 + self.passed / _PANELS_TO_DOUBLE_PATIENCE)
-        return self.passed + self.failed >= self.most_panels or self.misses > allowed_misses
+        tried = self.passed + self.failed
+        hopeless = tried > _PANELS_TO_JUDGE_PACE and tried > _PACE_MARGIN * self.progress * self.most_panels
+        return tried >= self.most_panels or self.misses > allowed_misses or hopeless
 
     def stats(self, basis: Basis) -> dict[str, int]:
         """What was spent, in the words of a stepping method."""
@@ -80,7 +86,7 @@ def window_for(numbers_a_panel: int) -> int:
 def stall_message(time: float, effort: Effort) -> str:
     """Why `windows` ended at `time`."""
     if effort.spent:
-        cause = f"the budget of {effort.most_panels:,} panels is spent. Loosen rtol, raise max_steps, or"
+        cause = f"the budget of {effort.most_panels:,} panels does not suffice. Loosen rtol, raise max_steps, or"
     else:
         cause = "the panels have shrunk to nothing. The system has a pole there, or a jump; declare its time, or"
     return f"collocation stopped at t = {time:.6g}: {cause} try method='auto'."
@@ -135,6 +141,7 @@ def windows(
                     return
             stretch = Piecewise(panels.first(passed), values[:passed])
             now, state = stretch.stop, stretch.last
+            effort.progress = (now - mesh.start) / (mesh.stop - mesh.start)
             previous_width = now - panels.edges[passed - 1]
             yield stretch
         elif panels.edges[1] - now <= 2 * mesh.finest(now):
