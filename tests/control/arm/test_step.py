@@ -1,12 +1,15 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import torchznn as tz
+from tests.control.arm.robots import mixed
 from torchznn.control.arm import Circle, Network, Waypoints
 from torchznn.control.arm.geometry import poses
+from torchznn.control.arm.servo.period import Periods
 
 ARM, Q0 = tz.Arm(), torch.tensor([0.3, 0.8, 0.9], dtype=torch.float64)
 
@@ -105,3 +108,37 @@ def test_a_large_batch_steps_as_its_members_do():
     together = arm.step(q, target, 0.01)
     for member in (0, 50, 99):
         torch.testing.assert_close(together[member], arm.step(q[member], target[member], 0.01))
+
+
+@pytest.mark.parametrize("rows", [2, 3, 6])
+@pytest.mark.parametrize("speed", [math.inf, 0.5])
+def test_one_arm_in_floats_steps_as_a_batch_does(rows, speed, monkeypatch):
+    arm, random = mixed().with_limits(-1.0, 1.0, speed), np.random.default_rng(rows)
+    q, home = torch.tensor(random.uniform(-1.005, 1.005, (2, 60, 6)))
+    targets = arm.pose(q + torch.tensor(random.normal(size=(60, 6)) * 10 ** random.uniform(-4, 0, (60, 1))))
+    targets, velocities = targets if rows == 6 else targets[:, :rows, 3], 0.1 * random.normal(size=(60, rows))
+    options = {"drift_gain": 1.0 * (rows != 3), "feedback": 20.0 * (rows != 2)}
+    together = arm.step(q, targets, 0.01, velocities, home=home, **options)
+    general, calls = Periods.general, []
+    monkeypatch.setattr(Periods, "general", lambda *arguments: calls.append(1) or general(*arguments))
+    for i in range(60):
+        alone = arm.step(q[i].numpy(), targets[i], 0.01, velocities[i].tolist(), home=home[i], **options)
+        torch.testing.assert_close(alone, together[i], rtol=0, atol=1e-10)
+    assert len(calls) < 10
+
+
+def test_it_sees_geometry_that_is_loaded_and_a_period_that_changes():
+    arm, other = tz.Arm(), tz.Arm.planar([0.5, 1.5, 1])
+    arm.step(Q0, [2, 0], 0.1)
+    arm.load_state_dict(other.state_dict())
+    for dt in (0.1, 0.1, 0.03):
+        torch.testing.assert_close(arm.step(Q0, [2, 0], dt), other.step(Q0[None], [2, 0], dt)[0])
+
+
+@pytest.mark.parametrize("entry", [(0, 0), (3, 1), (1, 3)])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_pose_that_is_not_finite_is_refused(entry, value):
+    target = ARM.pose(Q0)
+    target[entry] = value
+    with pytest.raises(tz.InputError, match="target must be finite"):
+        ARM.step(Q0, target, 0.01)

@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 import torchznn as tz
 from torchznn.control.arm import Circle, Network, Waypoints
+from torchznn.control.arm.servo import tracking
 
 ARM, Q0 = tz.Arm(), [0.3, 0.8, 0.9]
 START = ARM.position(Q0)
@@ -233,3 +234,34 @@ def test_dtype_and_device_follow_the_arm(device, network):
 def test_bad_input(arguments, message):
     with pytest.raises(tz.InputError, match=message):
         ARM.with_limits(upper=1.5).track(**{"path": line, "q0": Q0, "t": T, **arguments})
+
+
+def test_the_whole_path_at_once_is_the_motion_that_stepping_gives():
+    arm = ARM.with_limits(lower={"joint1": 0.25}, max_velocity={"joint3": 0.4})
+    path, q0 = Circle(START, 0.1, 1.6), [0.32, 0.8, 0.85]
+    at_once, stepped = (arm.track(path, q0, T, method=method, tolerance=None) for method in ("auto", "dopri5"))
+    assert (at_once.stats["method"], stepped.stats["method"]) == ("collocation", "dopri5")
+    torch.testing.assert_close(at_once.q, stepped.q, rtol=0, atol=1e-6)
+
+
+def test_stepping_takes_over_where_collocation_gives_up(monkeypatch):
+    arm, path = ARM.with_limits(lower={"joint1": 0.25}), Circle(START, 0.1, 1.0)
+    whole = arm.track(path, Q0, T)
+    monkeypatch.setattr(tracking, "_PATIENCE", 0)
+    handed = arm.track(path, Q0, T)
+    assert handed.stats["method"] == "collocation + dopri5"
+    torch.testing.assert_close(handed.q, whole.q, rtol=0, atol=1e-6)
+
+
+def test_a_second_derivative_is_refused_with_the_way_to_get_it():
+    q0 = torch.tensor(Q0, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(ARM.track(line, q0, T[:2]).q[-1, 0], q0, create_graph=True)
+    with pytest.raises(tz.InputError, match="dopri5"):
+        torch.autograd.grad(slope[0], q0)
+
+
+def test_a_circle_in_any_plane():
+    points = Circle([1.0, 2.0, 3.0], 0.5, 1.0, [[2, 2, 0], [0, 1, 1]])(T) - torch.tensor([1.0, 2.0, 3.0])
+    center = -0.5 * torch.tensor([1.0, 1, 0], dtype=torch.float64) / 2**0.5
+    np.testing.assert_allclose((points - center).norm(dim=1), 0.5)
+    np.testing.assert_allclose(points.numpy() @ [1, -1, 1], 0, atol=1e-14)

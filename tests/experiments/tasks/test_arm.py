@@ -4,10 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib import pyplot
 from scipy.spatial.transform import Rotation
 
 import torchznn as tz
-from torchznn.control.arm import Waypoints
+from tests.control.arm.robots import PUMA_START, puma
+from torchznn.control.arm import Circle, Waypoints
+from torchznn.experiments.tasks.arm_start import Surroundings, start_and_circle
 
 
 def read(text, encoding="utf-8"):
@@ -110,3 +113,65 @@ def test_unused_columns_are_mentioned():
 def test_bad_waypoints(text, message):
     with pytest.raises(tz.InputError, match=message):
         read(text)
+
+
+IRB120 = [
+    ((0, 0, 0), "0 0 1", (-2.88, 2.88)),
+    ((0, 0, 0.29), "0 1 0", (-1.92, 1.92)),
+    ((0, 0, 0.27), "0 1 0", (-1.92, 1.22)),
+    ((0, 0, 0.07), "1 0 0", (-2.79, 2.79)),
+    ((0.302, 0, 0), "0 1 0", (-2.09, 2.09)),
+    ((0.072, 0, 0), "1 0 0", (-6.98, 6.98)),
+]
+
+
+def write_urdf(rows, tip=(0, 0, 0), tilt="0 0 0"):
+    text = '<robot name="arm">' + "".join(f'<link name="l{i}"/>' for i in range(len(rows) + 2))
+    for i, (xyz, axis, (lower, upper)) in enumerate([*rows, (tip, "0 0 1", (0, 0))]):
+        text += (
+            f'<joint name="j{i}" type="{"revolute" if i < len(rows) else "fixed"}"><parent link="l{i}"/>'
+            f'<child link="l{i + 1}"/><origin xyz="{" ".join(map(str, xyz))}" rpy="{"0 0 0" if i else tilt}"/>'
+            f'<axis xyz="{axis}"/><limit lower="{lower}" upper="{upper}" velocity="2"/></joint>'
+        )
+    Path("arm.urdf").write_text(text + "</robot>")
+
+
+@pytest.mark.parametrize("hold", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_chosen_start_of_an_irb_120_can_draw_the_circle(hold, seed):
+    write_urdf(IRB120)
+    arm = tz.Arm.from_urdf("arm.urdf")
+    q0, circle = start_and_circle(arm, None, 0.1, None, 10.0, hold, Surroundings(), seed)
+    assert arm.track(circle, q0, np.linspace(0, 10, 21)).error.max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("axis", "tilt", "length"),
+    [("0 0 1", "0 0 0", 0.3), ("0 1 0", "0 0 0", 0.3), ("0 1 0", "0.4 0.2 1", 0.3), ("0 0 1", "0 0 0", 0.05)],
+)
+def test_a_planar_arm_gets_a_circle_in_its_own_plane_and_of_its_size(axis, tilt, length):
+    write_urdf([((0, 0, 0.1), axis, (-2, 2)), ((length, 0, 0), axis, (-2.5, 2.5))], (length, 0, 0), tilt)
+    arm = tz.Arm.from_urdf("arm.urdf")
+    q0, circle = start_and_circle(arm, None, None, None, 10.0, False, Surroundings(), 0)
+    motion = arm.track(circle, q0, np.linspace(0, 10, 21))
+    assert motion.error.max() < 1e-6
+    assert (motion.position[10] - motion.position[0]).norm() == pytest.approx(0.2 if length > 0.1 else 0.04)
+
+
+def test_the_puma_560_under_a_law_past_a_sphere(run_task):
+    law = "control.law={_target_: torchznn.Law, gain: 20, integral_gain: 100}"
+    spheres = "spheres.centers=[0.3,0.3,1.0]", "spheres.radii=0.15"
+    metrics, _ = run_task("simulate", "experiment=arm_puma560", "points=21", law, "control.noise=0.01", *spheres)
+    assert metrics["final_error"] < 1e-7
+    assert metrics["clearance"] >= 0
+
+
+def test_the_figure_has_one_scale_and_shows_the_speed_limits():
+    arm, q0 = puma().with_limits(max_velocity=0.2), PUMA_START
+    figure = arm.track(Circle(arm.position(q0), 0.05, 10.0), q0, np.linspace(0, 10, 21)).plot()
+    panels = {axes.get_title().split(",")[0]: axes for axes in figure.axes}
+    scene, velocities = panels["Arm and path"], panels["Joint velocities"]
+    scales = np.ptp([scene.get_xlim(), scene.get_ylim(), scene.get_zlim()], axis=1) / scene.get_box_aspect()
+    np.testing.assert_allclose(scales, scales[0])
+    assert {abs(line.get_ydata()[0]) for line in velocities.lines if len(line.get_ydata()) == 2} == {0.2}
+    pyplot.close(figure)

@@ -1,7 +1,6 @@
 """A robot arm: its kinematics, a whole path at once, and one control period at a time."""
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,25 +8,30 @@ import torch
 from torch import Tensor
 
 from torchznn.control.arm.geometry import poses
-from torchznn.control.arm.geometry.backend import Array, library, lightest, on_host, to_tensor
+from torchznn.control.arm.geometry.denavit_hartenberg import table_joints
 from torchznn.control.arm.geometry.joints import Chain, Joint
+from torchznn.control.arm.geometry.spheres import Spheres, approach
 from torchznn.control.arm.geometry.urdf import read_joints
 from torchznn.control.arm.motion import Motion
+from torchznn.control.arm.servo.constraints import Constraints
 from torchznn.control.arm.servo.estimator import Network
-from torchznn.control.arm.servo.system import Tracking
+from torchznn.control.arm.servo.period import Periods
+from torchznn.control.arm.servo.system import Servo
+from torchznn.control.arm.servo.tracking import Tracking
 from torchznn.control.arm.servo.velocity_law import Steerings, Tuning
+from torchznn.control.arm.servo.weights import relative_weights
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.io.files import PathLike
 from torchznn.core.ode.adaptive import STIFF_METHOD
 from torchznn.core.ode.solve import solve
 from torchznn.core.signals.convert import as_signal
-from torchznn.core.tensors import as_tensor, as_times, broadcast_batches, choice, positive
+from torchznn.core.tensors import as_tensor, as_times, choice, positive
+from torchznn.zeroing.laws.law import Law, chosen_law
 
 FEEDBACK = 10.0
 DAMPING = 0.002
-# How far beyond a limit rounding may put a start, and an encoder a measured position.
+# How far beyond a limit, or inside a sphere, rounding may put a start.
 _START_MARGIN = 1e-6
-_STEP_MARGIN = 0.01
 
 
 class Arm(Chain):
@@ -38,7 +42,8 @@ class Arm(Chain):
     It computes in float64 on the CPU until `.to()` moves it. Units are metres, radians and seconds.
 
     Args:
-        joints: from the base to the end; by default three unit links in a plane. See `planar` and `from_urdf`.
+        joints: from the base to the end; by default three unit links in a plane. See `planar`, `from_dh`
+            and `from_urdf`.
 
     Attributes:
         joint_names: the n joints that move freely, in the order of q.
@@ -53,7 +58,7 @@ class Arm(Chain):
 
     def __init__(self, joints: Sequence[Joint] | None = None) -> None:
         super().__init__(_planar_joints((1, 1, 1)) if joints is None else joints)
-        self._stepping: tuple[tuple, Steerings] | None = None
+        self._stepping: tuple[tuple, Periods] | None = None
 
     @classmethod
     def planar(cls, lengths: Any = (1.0, 1.0, 1.0)) -> "Arm":
@@ -66,6 +71,46 @@ class Arm(Chain):
         [3.0, 0.0, 0.0]
         """
         return cls(_planar_joints(lengths))
+
+    @classmethod
+    def from_dh(
+        cls,
+        d: Any,
+        a: Any,
+        alpha: Any,
+        theta: Any = None,
+        *,
+        modified: bool = False,
+        kinds: str | Sequence[str] | None = None,
+        base: Any = None,
+        tool: Any = None,
+    ) -> "Arm":
+        """An arm without limits from its Denavit–Hartenberg table. Row i stands for the transform
+
+            Rz(theta) Tz(d) Tx(a) Rx(alpha),  or if `modified`,  Rx(alpha) Tx(a) Rz(theta) Tz(d),
+
+        in which q[i] is added to theta for a revolute joint, and to d for a prismatic one.
+
+        Args:
+            d: the offsets along z, (n,).
+            a: the lengths along x, (n,).
+            alpha: the twists about x, (n,), in radians.
+            theta: the angles about z at q = 0, (n,); zero by default.
+            modified: Craig's convention, whose row i holds a and alpha of the link before joint i.
+            kinds: "R" or "P" for each joint, as in "RRP"; all are revolute by default.
+            base: where the table's first frame is: a position (3,) or a pose (4, 4).
+            tool: where the end is in the table's last frame, likewise.
+
+        >>> right = math.pi / 2
+        >>> puma560 = tz.Arm.from_dh(
+        ...     d=[0.6718, 0, 0.15005, 0.4318, 0, 0],
+        ...     a=[0, 0.4318, 0.0203, 0, 0, 0],
+        ...     alpha=[right, 0, -right, right, -right, 0],
+        ... )
+        >>> puma560.position([0] * 6).round(decimals=5).tolist()
+        [0.4521, -0.15005, 1.1036]
+        """
+        return cls(table_joints(d, a, alpha, theta, kinds, modified, base, tool))
 
     @classmethod
     def from_urdf(cls, path: PathLike, end_link: str | None = None, root_link: str | None = None) -> "Arm":
@@ -141,6 +186,29 @@ class Arm(Chain):
         q, chain = self.as_joints(q), self.kinematics(host=False)
         return chain.jacobian(*chain.twists(chain.frames(q.reshape(-1, q.shape[-1]))), 6).view(*q.shape[:-1], 6, -1)
 
+    def clearance(self, q: Any, spheres: Spheres) -> Tensor:
+        """The least distance (*batch) of any link from the `spheres` at `q` (*batch, n); negative inside one.
+
+        >>> tz.Arm().clearance([0, 0, 0], tz.control.arm.Spheres([[4, 0], [1, 2]], 0.25)).item()
+        0.75
+        """
+        if not isinstance(spheres, Spheres):
+            raise InputError(f"spheres must be a torchznn.control.arm.Spheres; got {spheres!r:.80}.")
+        q = self.as_joints(q)
+        return self._clearances(q, spheres.table(q)).amin((1, 2)).view(q.shape[:-1])
+
+    def _clearances(self, q: Tensor, table: Tensor) -> Tensor:
+        """Those of each link from each sphere, (B, k, S)."""
+        return approach(self.kinematics(host=False).frames(q.reshape(-1, q.shape[-1])), table).clearance
+
+    def _require_clear(self, q0: Tensor, table: Tensor | None) -> None:
+        if table is not None and (clearances := self._clearances(q0, table).amin(0)).min() < -_START_MARGIN:
+            link, sphere = divmod(int(clearances.argmin()), len(table))
+            raise InputError(
+                f"q0 puts link {link + 1}, counted from the base, {-clearances.min():.3g} m inside sphere {sphere}. "
+                "Start clear of the spheres."
+            )
+
     def track(
         self,
         path: Any,
@@ -150,6 +218,10 @@ class Arm(Chain):
         feedback: float = FEEDBACK,
         damping: float = DAMPING,
         drift_gain: float = 0.0,
+        weights: Any = None,
+        constraints: Any = None,
+        law: Law | None = None,
+        noise: Any = None,
         network: Network | str | None = None,
         tolerance: float | None = 1e-3,
         method: str = "auto",
@@ -169,10 +241,18 @@ class Arm(Chain):
             damping: the singular value of J below which the arm gives way instead of speeding up. Distances
                 count in arm lengths there.
             drift_gain: the rate at which spare joints return toward q0, so that closed paths give closed motions.
+            weights: how much each coordinate counts where the arm cannot meet all: a pair for the position, in arm
+                lengths, and the orientation, or one for each coordinate. (1, 0.001) keeps the position first.
+            constraints: `Spheres`, a function of one q (n,) that returns G (c, n) and h (c,) for G q' ≤ h, or a
+                list of those. They hold, like the limits, even where the path is lost.
+            law: a `tz.Law`, or one of `tz.laws`, for the error E from the path to the end, in place of
+                E' = −feedback·E.
+            noise: a signal that is added to E', with 1 entry or one for each coordinate.
             network: a `Network`, or its name, that estimates J† on the way; None solves for it exactly.
-            tolerance: the error, in metres and in radians, at which a path counts as out of reach; a network's
-                lag does not count. None follows the path as closely as the arm can.
-            method: "auto", "dopri5" or "radau".
+            tolerance: the error, in metres and in radians, at which a path counts as out of reach. It does not
+                judge what a law, noise or a network adds, nor coordinates with under half the largest weight.
+                None follows the path as closely as the arm can.
+            method: "auto" solves the whole path at once where that is faster; "dopri5" and "radau" step along it.
             rtol: as in `tz.solve`.
             atol: as in `tz.solve`.
             max_steps: as in `tz.solve`.
@@ -180,8 +260,8 @@ class Arm(Chain):
             progress: as in `tz.solve`.
 
         Raises:
-            SolverError: where limits or singularities keep the arm from the path, with the `time` and the
-                `partial` motion.
+            SolverError: where limits, constraints or singularities keep the arm from the path, with the `time`
+                and the `partial` motion.
 
         >>> tz.Arm().track(["2 + t", 1], [0, 0, math.pi / 2], [0, 2])
         Traceback (most recent call last):
@@ -197,29 +277,34 @@ class Arm(Chain):
         rows, times = poses.split_shape(signal.shape, "The path")[2], as_times(t)
         options: dict[str, Any] = {"rtol": rtol, "atol": atol, "max_steps": max_steps, "breakpoints": list(breakpoints)}
         options["method"] = choice(method, "method", ("auto", "dopri5", STIFF_METHOD))
-        steerings, start = (
-            Steerings(self, rows, Tuning(feedback, damping, drift_gain)),
-            start.clamp(self.lower, self.upper),
-        )
+        start, limits = start.clamp(self.lower, self.upper), Constraints(constraints)
+        self._require_clear(start, limits.table(start))
+        weights = relative_weights(weights, rows)
         tolerance = None if tolerance is None else positive(tolerance, "tolerance")
+        if law is not None or noise is not None:
+            law = chosen_law(law, feedback if law is None else None, None, 0, 0).on((rows,), start, noise)
+            law.check()
 
-        def run(system: Tracking, t: Any, **more: Any) -> Any:
-            return solve(system, start, t, **options, **more)
+        def servo(feedback: float, law: Law | None = None, network: Network | None = None) -> Servo:
+            steerings = Steerings(self, rows, Tuning(feedback, damping, drift_gain, weights))
+            return Servo(steerings, signal, start, limits, law, network)
 
-        if tolerance is None or (network is None and feedback):
-            return run(Tracking(steerings, signal, network, tolerance), t, progress=progress)
-        # A lagging arm may never come to the edge of its reach, so the exact law judges the path.
-        judge = Tracking(
-            Steerings(self, rows, Tuning(feedback or FEEDBACK, damping, drift_gain)), signal, None, tolerance
-        )
-        system = Tracking(steerings, signal, network, None)
+        def run(servo: Servo, tolerance: float | None, t: Any, **more: Any) -> Any:
+            motion: Any = solve(Tracking(servo, tolerance), None, t, **options, **more)
+            limits.require_derivatives(motion.q)
+            return motion
+
+        own = servo(feedback if law is None else feedback or FEEDBACK, law, network)
+        if tolerance is None or (network is None and law is None and feedback):
+            return run(own, tolerance, t, progress=progress)
+        # Under another law an error need not mean that the path is out of reach, so the exact linear law judges that.
         try:
             with torch.no_grad():
-                run(judge, times)
+                run(servo(feedback or FEEDBACK), tolerance, times)
         except SolverError as error:
-            error.partial = run(system, times[: len(error.partial.t)])
+            error.partial = run(own, None, times[: len(error.partial.t)])
             raise
-        return run(system, t, progress=progress)
+        return run(own, None, t, progress=progress)
 
     def step(
         self,
@@ -233,6 +318,8 @@ class Arm(Chain):
         drift_gain: float = 0.0,
         home: Any = None,
         network: Network | None = None,
+        weights: Any = None,
+        constraints: Any = None,
     ) -> Tensor:
         """One period of the control in `track`: the joint positions (*batch, n) to have `dt` from now.
 
@@ -250,6 +337,8 @@ class Arm(Chain):
             drift_gain: as in `track`, toward `home`.
             home: the joint positions that `drift_gain` returns to, (*batch, n).
             network: a `Network`, which carries its estimate from one call to the next.
+            weights: as in `track`.
+            constraints: as in `track`. A link inside a sphere is steered out of it.
 
         >>> arm, q = tz.Arm(), [0.3, 0.3, 0.5]
         >>> for _ in range(100):
@@ -257,64 +346,21 @@ class Arm(Chain):
         >>> arm.position(q).round(decimals=6).tolist()
         [2.0, 1.5, 0.0]
         """
-        if network is not None and not isinstance(network, Network):
-            raise InputError(f"step needs one object to carry the estimate: make Network({network!r:.80}) once.")
-        now, goal, rate, rest, *_ = lightest(
-            self.as_joints(q, finite=False),
-            self.as_own(target, "target", finite=False),
-            None if velocity is None else self.as_own(velocity, "velocity", finite=False),
-            None if home is None else self.as_joints(home, "home"),
-            *(() if network is None else network.parameters()),
-        )
-        batch, member, rows = poses.split_shape(goal.shape, "target")
-        steerings = self._steerings(rows, feedback, damping, drift_gain, dt)
-        self.require_inside(now, steerings.host.kinematics, "q", _STEP_MARGIN)
-        if batch != now.shape[:-1]:
-            batch = broadcast_batches(q=now.shape[:-1], target=batch)
-        joints = (now.shape[-1],)
-        now, goal = _flatten(now, batch, joints, "q"), _flatten(goal, batch, member, "target", check=True)
-        if rows == 6:
-            poses.require_rigid(goal, "target")
-        if rate is not None:
-            is_twist = rate.shape[-1:] == (rows,)
-            rate = _flatten(rate, batch, (rows,) if is_twist else member, "velocity", check=True)
-            rate = rate if is_twist else poses.twist(goal, rate)
-        if rest is not None:
-            rest = _flatten(rest, batch, joints, "home")
-        elif drift_gain:
-            raise InputError("drift_gain needs the joint positions to return to; give them as home.")
-
-        steering, X = steerings[now], None
-        reading = steering.read(now, goal)
-        if network is not None:
-            estimate = network.follow(to_tensor(steering.augment(reading.J)), dt)
-            X = on_host(estimate) if steering is steerings.host else estimate
-        return to_tensor((now + steering.velocity(reading, rate, rest, X) * float(dt)).reshape(*batch, -1))
-
-    def _steerings(self, rows: int, feedback: float, damping: float, drift_gain: float, dt: float) -> Steerings:
-        """The law of the last `step`, as long as its settings and the arm's place stay the same."""
-        key = rows, feedback, damping, drift_gain, dt, *map(id, self._buffers.values())
+        key = feedback, damping, drift_gain, *map(id, self._buffers.values())
         if self._stepping is None or self._stepping[0] != key:
-            self._stepping = key, Steerings(self, rows, Tuning(feedback, damping, drift_gain, positive(dt, "dt")))
-        return self._stepping[1]
+            self._stepping = key, Periods(self, feedback, damping, drift_gain)
+        periods = self._stepping[1]
+        if network is None and weights is None and constraints is None:
+            result = periods.quick(q, target, dt, velocity, home)
+            if result is not None:
+                return result
+        return periods.general(q, target, dt, velocity, home, network, weights, constraints)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_stepping": None}
 
     def extra_repr(self) -> str:
         return ", ".join(self.joint_names)
-
-
-def _flatten(value: Array, batch: tuple[int, ...], member: tuple[int, ...], name: str, check: bool = False) -> Array:
-    """`value` as (B, *member)."""
-    if check and not math.isfinite(on_host(value).sum()):
-        as_tensor(value, name)
-    if value.shape != batch + member:
-        own = tuple(value.shape[: -len(member)])
-        if value.shape[-len(member) :] != member or broadcast_batches(**{"the arm": batch, name: own}) != batch:
-            raise InputError(f"{name} must have the shape {batch + member}; got {tuple(value.shape)}.")
-        value = library(value).broadcast_to(value, batch + member)
-    return value.reshape(-1, *member)
 
 
 def _planar_joints(lengths: Any) -> list[Joint]:

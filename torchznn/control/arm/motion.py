@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from torchznn.control.arm.figure import draw_joints, draw_scene
 from torchznn.core.results.base import Result, table, to_numpy
-from torchznn.core.results.plotting import MAX_LINES, draw_norm, panels, plain
+from torchznn.core.results.plotting import draw_norm, panels
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+_ROUNDING = 1e-14
 
 
 @dataclass(repr=False, eq=False)
@@ -30,6 +33,9 @@ class Motion(Result, kind="control.motion"):
         limits: each joint's lower and upper limit, (2, n).
         skeleton: the origins of the base, the joints and the end at a few times, for the first member of a batch.
         stats: how it was computed.
+        max_velocity: each joint's greatest speed, (n,).
+        clearance: the least distance of any link from the spheres, (T, *batch); None without spheres.
+        spheres: their centres, and their radii with that of the links, (S, 4).
 
     >>> motion = tz.Arm.planar([1, 1]).track(["1 + t / 10", 1], [0, math.pi / 2], [0, 1, 2])
     >>> list(motion.to_pandas().columns)[:3]
@@ -47,6 +53,9 @@ class Motion(Result, kind="control.motion"):
     limits: Tensor
     skeleton: Tensor
     stats: dict[str, Any] = field(default_factory=dict)
+    max_velocity: Tensor | None = None
+    clearance: Tensor | None = None
+    spheres: Tensor | None = None
 
     def __repr__(self) -> str:
         turn = "" if self.rotation_error is None else f" and {self.rotation_error.max().item():.3g} rad"
@@ -60,51 +69,37 @@ class Motion(Result, kind="control.motion"):
         import pandas as pd
 
         joints = table(self.t, "t", dict(zip(self.joint_names, self.q.unbind(-1), strict=True)))
-        names = ("velocity", "position", "target", "error", "rotation_error")
+        names = ("velocity", "position", "target", "error", "rotation_error", "clearance")
         return pd.concat([joints, table(self.t, "t", {name: getattr(self, name) for name in names})], axis=1)
 
     def plot(self) -> "Figure":
-        """The arm and its path, the joints, and the errors. Of a batch, the first two show the first member."""
-        figure, (scene, joints, errors) = panels(1, 3, figsize=(14.4, 4.4))
-        self._draw_scene(figure, scene)
-        q, limits = to_numpy(_first(self.q)), to_numpy(self.limits)
-        for name, curve, bounds in zip(self.joint_names[:MAX_LINES], q.T, limits.T, strict=False):
-            (line,) = joints.plot(to_numpy(self.t), curve, linewidth=1.2, label=plain(name).lstrip("_"))
-            for bound in bounds[np.abs(curve[:, None] - bounds).min(0) < 0.05]:
-                joints.axhline(bound, color=line.get_color(), linestyle=":", linewidth=1)
-        dotted = ", near limits dotted" if len(joints.lines) > min(q.shape[1], MAX_LINES) else ""
-        joints.set(xlabel="t (s)", ylabel="rad or m", title="Joint positions" + dotted)
-        joints.legend(fontsize="x-small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        """The arm and its path, the errors, and the joints' positions and velocities with their limits.
+
+        Of a batch, the errors show all members and the rest the first.
+        """
+        figure, (scene, errors, positions, velocities) = panels(2, 2, figsize=(12.0, 8.6), height_ratios=(5, 4))
+        spheres = None if self.spheres is None else to_numpy(self.spheres)
+        draw_scene(scene, to_numpy(self.skeleton), _first(self.position), _first(self.target), spheres)
+
         # An exact start would stretch the scale down to rounding error.
-        shown = slice(int(len(self.t) > 2 and self.error[0].max() < 1e-14), None)
+        shown = slice(int(len(self.t) > 2 and self.error[0].max() < _ROUNDING), None)
         draw_norm(errors, self.t[shown], self.error[shown], "position (m)")
         if self.rotation_error is not None:
             draw_norm(errors, self.t[shown], self.rotation_error[shown], "orientation (rad)")
         errors.set(xlabel="t (s)", title="Distance from the path")
         errors.legend(fontsize="small")
+
+        t = to_numpy(self.t)
+        note = draw_joints(positions, t, _first(self.q), to_numpy(self.limits), self.joint_names)
+        positions.set(xlabel="t (s)", ylabel="rad or m", title="Joint positions" + note)
+        # Files from before this was stored do not know the speed limits.
+        speeds = np.full(len(self.joint_names), np.inf) if self.max_velocity is None else to_numpy(self.max_velocity)
+        note = draw_joints(velocities, t, _first(self.velocity), np.stack([-speeds, speeds]), self.joint_names)
+        title = "Joint velocities" + ("" if self.max_velocity is None else note)
+        velocities.set(xlabel="t (s)", ylabel="rad/s or m/s", title=title)
+        velocities.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
         return figure
 
-    def _draw_scene(self, figure: "Figure", axes: Any) -> None:
-        skeleton, path, end = (to_numpy(x) for x in (self.skeleton, _first(self.target), _first(self.position)))
-        path, end = (np.pad(x, ((0, 0), (0, 3 - x.shape[1]))) for x in (path, end))
-        dims = 2 if self.target.shape[-1] == 2 or np.ptp([*skeleton[..., 2].flat, *path[:, 2]]) < 1e-9 else 3
-        if dims == 3:
-            axes.remove()
-            axes = figure.add_subplot(axes.get_subplotspec(), projection="3d")
-            axes.set_zlabel("z (m)")
-        for points in skeleton[1:]:
-            axes.plot(*points.T[:dims], "o-", color="0.75", linewidth=1, markersize=2)
-        axes.plot(*skeleton[0].T[:dims], "o-", color="0.2", linewidth=2.2, markersize=4, label="arm at the start")
-        axes.plot(*end.T[:dims], color="C0", linewidth=2.2, label="end")
-        axes.plot(*path.T[:dims], "--", color="C1", linewidth=1.2, marker="x", markevery=[0], label="path")
-        axes.set(xlabel="x (m)", ylabel="y (m)", title="Arm and path")
-        if dims == 3:
-            axes.set_box_aspect(None, zoom=0.85)
-            axes.tick_params(labelsize="x-small", pad=0)
-        axes.set_aspect("equal", adjustable="datalim")
-        axes.locator_params(nbins=5)
-        axes.legend(fontsize="small", loc="upper left")
 
-
-def _first(values: Tensor) -> Tensor:
-    return values.reshape(len(values), -1, values.shape[-1])[:, 0]
+def _first(values: Tensor) -> np.ndarray:
+    return to_numpy(values.reshape(len(values), -1, values.shape[-1])[:, 0])

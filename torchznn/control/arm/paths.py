@@ -28,7 +28,8 @@ class Circle(Signal):
         start: a position (*batch, 2) or (*batch, 3), or a pose (*batch, 4, 4), whose orientation is held.
         radius: in metres.
         period: in seconds.
-        plane: two of the base's axes, such as "xy" or "zx".
+        plane: two of the base's axes, such as "xy" or "zx"; or two directions (2, 3), of which the second is
+            made perpendicular to the first.
 
     >>> from torchznn.control.arm import Circle
     >>> Circle([1.0, 0.0], radius=0.2, period=10)(5.0).round(decimals=6).tolist()
@@ -41,14 +42,14 @@ class Circle(Signal):
 
     smooth = True
 
-    def __init__(self, start: Any, radius: float, period: float, plane: str = "xy") -> None:
+    def __init__(self, start: Any, radius: float, period: float, plane: Any = "xy") -> None:
         origin = as_tensor(start, "start", real=True)
         super().__init__(origin.shape, own_dtype(start), origin.device, name="The path")
         rows = poses.split_shape(origin.shape, "start")[2]
-        planes = ["xy", "yx"] if rows == 2 else ["xy", "yx", "xz", "zx", "yz", "zy"]
+        dims = min(rows, 3)
         self.period, directions = positive(period, "period"), origin.new_zeros(2, *origin.shape)
-        for direction, axis in zip(directions, choice(plane, "plane", planes), strict=True):
-            (direction[..., 3] if rows == 6 else direction)[..., "xyz".index(axis)] = positive(radius, "radius")
+        for direction, axis in zip(directions, _plane_axes(plane, dims).to(origin), strict=True):
+            (direction[..., 3] if rows == 6 else direction)[..., :dims] = positive(radius, "radius") * axis
         self.max_step = self.period / 8
         keep(self, "start", origin)
         keep(self, "directions", directions)
@@ -65,6 +66,18 @@ class Circle(Signal):
         phase, speed = math.pi * (1 - half.cos()), math.pi**2 / self.period * half.sin()
         (first, second), cos, sin = self.directions, phase.cos(), phase.sin()
         return self.start + first * (cos - 1) + second * sin, (second * cos - first * sin) * speed
+
+
+def _plane_axes(plane: Any, dims: int) -> Tensor:
+    """Two perpendicular unit vectors, (2, dims)."""
+    if isinstance(plane, str):
+        names = ["xy", "yx"] if dims == 2 else ["xy", "yx", "xz", "zx", "yz", "zy"]
+        plane = [[float(name == axis) for name in "xyz"[:dims]] for axis in choice(plane, "plane", names)]
+    directions = as_tensor(plane, "plane", torch.float64, real=True).detach()
+    if directions.shape != (2, dims) or torch.linalg.matrix_rank(directions) < 2:
+        raise InputError(f"plane must be like 'xy', or two independent directions (2, {dims}); got {plane!r:.80}.")
+    axes, triangle = torch.linalg.qr(directions.T)
+    return (axes * triangle.diagonal().sign()).T
 
 
 class Waypoints(Signal):

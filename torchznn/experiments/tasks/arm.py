@@ -1,6 +1,5 @@
 """Arms on the command line: the three-link arm under each network, and a user's arm on a user's path."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +7,15 @@ import torch
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from torchznn.control.arm import Arm, Circle, Network, Waypoints
-from torchznn.control.arm.geometry import poses
+from torchznn.control.arm import Arm, Circle, Network, Spheres, Waypoints
+from torchznn.core.errors import InputError
 from torchznn.core.results.plotting import draw_norm, panels, plain
 from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import count, positive
 from torchznn.experiments.runtime.config import build
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
-
-_CANDIDATES = 64
+from torchznn.experiments.tasks.arm_start import Surroundings, start_and_circle, start_on
 
 
 @dataclass(kw_only=True)
@@ -40,8 +38,27 @@ class LimitSettings:
 
 
 @dataclass(kw_only=True)
+class TableSettings:
+    d: Any = None
+    a: Any = None
+    alpha: Any = None
+    theta: Any = None
+    modified: bool = False
+    kinds: Any = None
+    base: Any = None
+    tool: Any = None
+
+
+@dataclass(kw_only=True)
+class SphereSettings:
+    centers: Any = None
+    radii: Any = None
+    link_radius: float = 0.0
+
+
+@dataclass(kw_only=True)
 class CircleSettings:
-    radius: float
+    radius: float | None
     plane: Any
     laps: int
     hold_orientation: bool
@@ -53,6 +70,9 @@ class TrackSettings:
     damping: float
     drift_gain: float
     tolerance: float | None
+    weights: Any = None
+    law: Any = None
+    noise: Any = None
 
 
 @dataclass(kw_only=True)
@@ -69,8 +89,10 @@ class FollowSettings(Settings):
     urdf: str | None
     end_link: str | None
     root_link: str | None
+    dh: TableSettings
     q0: Any
     limits: LimitSettings
+    spheres: SphereSettings
     waypoints: str | None
     circle: CircleSettings
     duration: float
@@ -123,46 +145,41 @@ def compare_networks(config: ComparisonSettings, run: Run) -> Metrics:
     return metrics
 
 
-def choose_start(arm: Arm, target: Tensor | None, rows: int, seed: int) -> Tensor:
-    """Of many starts in the middle of the limits, each driven to `target` if there is one, the freest above ground."""
-    centre = (arm.lower / 2 + arm.upper / 2).nan_to_num(0, 0, 0).clamp(arm.lower, arm.upper)
-    low, high = arm.lower.maximum(centre - math.pi), arm.upper.minimum(centre + math.pi)
-    shares = torch.rand(_CANDIDATES, len(centre), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    q, missed = low + (high - low) * (0.2 + 0.6 * shares.to(low)), 0.0
-    if target is not None:
-        unhurried = arm.with_limits(max_velocity=5.0)
-        for _ in range(200):
-            q = unhurried.step(q, target, 0.05)
-        distance = poses.error(arm.pose(q), target.expand(_CANDIDATES, *target.shape)).norm(dim=1)
-        missed = 1e6 * distance
-    room = (torch.minimum(q - arm.lower, arm.upper - q) / (high - low)).nan_to_num(1.0).amin(1).clamp(max=0.2)
-    # A planar arm has singular values that are zero everywhere, so each counts up to a floor.
-    agility = (torch.linalg.svdvals(arm.jacobian(q)[:, :rows]) + 1e-3).log().sum(1)
-    heights = arm.kinematics(host=False).frames(q)[:, 2, 3::4] / arm.reach
-    clearance = 4 * heights[:, -1].clamp(max=0.25) + 100 * heights.amin(1).clamp(max=0)
-    return q[(agility + (room + 1e-3).log() + clearance - missed).argmax()]
+def _arm(config: FollowSettings, table: dict[str, Any]) -> Arm:
+    if all(table[column] is None for column in ("d", "a", "alpha")):
+        return Arm() if config.urdf is None else Arm.from_urdf(config.urdf, config.end_link, config.root_link)
+    if config.urdf is not None:
+        raise InputError("urdf and dh each describe the whole arm; give one of them.")
+    return Arm.from_dh(**table)
+
+
+def _spheres(settings: dict[str, Any]) -> Spheres | None:
+    return None if settings["centers"] is None and settings["radii"] is None else Spheres(**settings)
 
 
 def follow(config: FollowSettings, run: Run) -> Metrics:
     settings: Any = OmegaConf.to_container(config, resolve=True)
-    arm = Arm() if config.urdf is None else Arm.from_urdf(config.urdf, config.end_link, config.root_link)
-    arm, q0, seed = arm.with_limits(**settings["limits"]).to(run.device), settings["q0"], config.seed
-    duration = positive(config.duration, "duration")
+    arm = _arm(config, settings["dh"]).with_limits(**settings["limits"]).to(run.device)
+    q0, duration = settings["q0"], positive(config.duration, "duration")
+    surroundings = Surroundings(settings["control"]["weights"], _spheres(settings["spheres"]))
     path: Signal
     if config.waypoints is None:
         circle, span = config.circle, (0.0, duration)
-        q0 = choose_start(arm, None, 6 if circle.hold_orientation else 3, seed) if q0 is None else q0
-        start = arm.pose(q0) if circle.hold_orientation else arm.position(q0)
-        path = Circle(start, circle.radius, duration / count(circle.laps, "circle.laps"), circle.plane)
+        period, plane = duration / count(circle.laps, "circle.laps"), settings["circle"]["plane"]
+        q0, path = start_and_circle(
+            arm, q0, circle.radius, plane, period, circle.hold_orientation, surroundings, config.seed
+        )
     else:
         path = Waypoints.read(config.waypoints, duration).to(run.device)
-        span, rows = path.span, poses.split_shape(path.shape, "The path")[2]
-        q0 = choose_start(arm, path(span[0]), rows, seed) if q0 is None else q0
+        span = path.span
+        q0 = start_on(arm, path(span[0]), surroundings, config.seed) if q0 is None else q0
+    control = settings["control"] | {"constraints": surroundings.constraints}
+    for name in ("law", "noise"):
+        if isinstance(control[name], dict):
+            control[name] = build(getattr(config.control, name))
     network = None if config.network.model is None else _network(config.network)
     with run.progress("Tracking") as progress:
-        motion = arm.track(
-            path, q0, _times(*span, config.points), network=network, progress=progress, **settings["control"]
-        )
+        motion = arm.track(path, q0, _times(*span, config.points), network=network, progress=progress, **control)
     run.save("motion", motion)
     run.figure("motion", motion.plot())
     metrics: Metrics = {"error": motion.error.max().item()}
@@ -170,6 +187,8 @@ def follow(config: FollowSettings, run: Run) -> Metrics:
     if motion.rotation_error is not None:
         metrics["rotation_error"] = motion.rotation_error.max().item()
         run.curve("error/rotation", motion.rotation_error)
+    if motion.clearance is not None:
+        metrics["clearance"] = motion.clearance.min().item()
     for name, values in zip(arm.joint_names, motion.q.unbind(-1), strict=True):
         run.curve(f"state/{name}", values)
     return {

@@ -20,14 +20,15 @@ def library(x: Array) -> Any:
     return np if isinstance(x, np.ndarray) else torch
 
 
+def is_watched() -> bool:
+    """Whether forward mode or a transform of `torch.func` is at work, which no tensor need show."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def lightest(*tensors: Tensor | None) -> list[Array]:
     """NumPy views of the tensors, if nothing is lost by that; else the tensors."""
     recording = torch.is_grad_enabled()
-    if (
-        any(x is not None and (not x.is_cpu or (recording and x.requires_grad)) for x in tensors)
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    ):
+    if is_watched() or any(x is not None and (not x.is_cpu or (recording and x.requires_grad)) for x in tensors):
         return list(tensors)
     return [x if x is None else x.numpy() for x in tensors]
 
@@ -45,9 +46,19 @@ def like(values: np.ndarray, x: Array) -> Array:
     return values.astype(x.dtype, copy=False) if isinstance(x, np.ndarray) else torch.from_numpy(values).to(x)
 
 
+def widen(x: Array | None) -> Array:
+    """The same in float64."""
+    return x if x is None else x.astype(np.float64) if isinstance(x, np.ndarray) else x.double()
+
+
 def length(x: Array) -> Array:
     """The norms (B, 1) of the rows of `x`, kept just above zero so that they can divide and be differentiated."""
     return ((x * x).sum(1)[:, None] + 1e-36) ** 0.5
+
+
+def diagonal(rows: Array) -> Array:
+    """The diagonal matrices (B, m, m) of `rows` (B, 1, m)."""
+    return rows * np.eye(rows.shape[2], dtype=rows.dtype) if isinstance(rows, np.ndarray) else rows[:, 0].diag_embed()
 
 
 def invert(matrices: Array) -> Array:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torchznn.control.arm.geometry.backend import Array, cross, length, library, like, on_host
 from torchznn.core.errors import InputError
 
-# Enough for a rotation typed with three digits.
-_ROUGHNESS = 5e-3
+#: Enough for a rotation typed with three digits.
+ROUGHNESS = 5e-3
 _LAST_ROW = np.array([0.0, 0.0, 0.0, 1.0])
 
 
@@ -28,11 +28,11 @@ def require_rigid(poses: Array, name: str) -> None:
     """Refuse matrices (B, 4, 4) that are not a rotation and a translation."""
     matrices = on_host(poses)
     R = matrices[:, :3, :3]
-    if abs(matrices[:, 3] - _LAST_ROW).max() > _ROUGHNESS:
+    if abs(matrices[:, 3] - _LAST_ROW).max() > ROUGHNESS:
         raise InputError(f"{name} must have the last row 0, 0, 0, 1, and its position in the last column.")
     # Each column of a rotation is the cross product of the other two; the only other such matrix is zero.
     cycle = np.concatenate([R, R], 2)
-    if abs(cross(cycle[:, :, 1:4], cycle[:, :, 2:5]) - R).max() > _ROUGHNESS or (R * R).sum((1, 2)).min() < 1:
+    if abs(cross(cycle[:, :, 1:4], cycle[:, :, 2:5]) - R).max() > ROUGHNESS or (R * R).sum((1, 2)).min() < 1:
         raise InputError(
             f"The upper left 3 x 3 of {name} must be a rotation. To move between poses that lie far apart, "
             "use torchznn.control.arm.Waypoints."

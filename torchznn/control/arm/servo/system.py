@@ -1,10 +1,7 @@
-"""An arm on a path as a system that `solve` runs."""
+"""An arm on a path as a differential equation, and the `Motion` that is measured from its states."""
 
-import bisect
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,52 +9,104 @@ from torch import Tensor
 
 from torchznn.control.arm.geometry import poses
 from torchznn.control.arm.geometry.backend import Array, lightest, on_host, to_tensor
+from torchznn.control.arm.geometry.spheres import approach
 from torchznn.control.arm.motion import Motion
-from torchznn.control.arm.paths import corners
+from torchznn.control.arm.servo.constraints import Constraints, Restrictions
 from torchznn.control.arm.servo.estimator import Network
-from torchznn.control.arm.servo.reachability import Watch
+from torchznn.control.arm.servo.least_norm import Region
 from torchznn.control.arm.servo.velocity_law import Reading, Steerings
-from torchznn.core.errors import SolverError
+from torchznn.core.errors import InputError
 from torchznn.core.linalg import Factor
-from torchznn.core.ode.adaptive import integrate
-from torchznn.core.ode.flow import Flow, Settings, Step
-from torchznn.core.ode.solve import System
+from torchznn.core.ode.solve import TOLERANCES
 from torchznn.core.signals.base import Signal
 from torchznn.core.tensors import Rows, broadcast_batches
-from torchznn.zeroing.laws.law import newton_slopes
+from torchznn.zeroing.laws.law import Drive, Law, Moment
 
 _SNAPSHOTS = 10
-# A network that lags J† by far more than the tolerances need not be held to them; the joints are.
-_LAGGING_WEIGHT = 1e-3
 # Joints times members times output times that are measured at once.
 _BLOCK = 2**16
+# Within this many default tolerances of zero, a micrometre in float64, a steep activation is a straight line.
+_LAYER = 100
 
 
-class Tracking(System):
-    """The state (B, ·) holds q and, with a network, its X. The batch is flattened until the report.
+class Frame(NamedTuple):
+    """All that depends on time alone, at T times.
 
-    A `tolerance` has a `Watch` look on, so it goes with feedback and no network.
+    Attributes:
+        t: (T,).
+        target: the path, (T, B, *member).
+        twist: its velocity, (T, B, rows).
+        gain, noise: those of the user's law, as in `Moment`; None where it has none.
     """
 
-    def __init__(self, steerings: Steerings, path: Signal, network: Network | None, tolerance: float | None) -> None:
-        super().__init__()
-        self.steerings, self.path, self.network, self.tolerance = steerings, path, network, tolerance
+    t: Tensor
+    target: Tensor
+    twist: Tensor
+    gain: Tensor | None = None
+    noise: Tensor | None = None
 
-    def initial_state(self, y0: Tensor, t0: Tensor) -> Tensor:
-        batch, self.member, _ = poses.split_shape(self.path.shape, "The path")
-        self.batch = broadcast_batches(q0=y0.shape[:-1], path=batch)
-        self.home = q = y0.expand(*self.batch, -1).reshape(-1, y0.shape[-1])
-        if self.network is None:
-            return q
-        steering = self.steerings[q]
-        A = steering.augment(steering.read(q, self.targets(t0[None])[0][0]).J)
-        return torch.cat([q, Factor(A).pinv.flatten(1)], 1)
+    def at(self, index: Any) -> "Frame":
+        """The frame of some of the times, given by a slice or a tensor of indices."""
+        return Frame(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
 
-    def targets(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """The path (S, B, *member) and its velocity (S, B, rows) at the times (S,)."""
-        t = t.to(self.path.device)
-        value, rate = self.path.jet(t)
-        self.path.require_finite(t, value)
+
+class Steered(NamedTuple):
+    """The control at T·B states, on tensors or on the host."""
+
+    reading: Reading
+    restrictions: Restrictions
+    region: Region
+    velocity: Array
+    law_rates: list[Tensor]
+
+
+class Servo:
+    """B arms, the flattened batch, on their paths.
+
+    A state (B, N) holds q, then the states of the user's law, then a network's X.
+    """
+
+    def __init__(
+        self,
+        steerings: Steerings,
+        path: Signal,
+        start: Tensor,
+        constraints: Constraints,
+        law: Law | None = None,
+        network: Network | None = None,
+    ) -> None:
+        self.steerings, self.path, self.constraints, self.law, self.network = steerings, path, constraints, law, network
+        path_batch, self.member, self.rows = poses.split_shape(path.shape, "The path")
+        self.batch = broadcast_batches(q0=start.shape[:-1], path=path_batch, **self._law_batches())
+        self.joints = start.shape[-1]
+        self.home = start.expand(*self.batch, -1).reshape(-1, self.joints)
+        self._law_size = 0 if law is None else law.order * self.rows
+        # Needs a gradient if the law's own parameters do, which no input of `steer` would show.
+        self._from_law: Tensor | None = None
+
+    def _law_batches(self) -> dict[str, Any]:
+        if self.law is None:
+            return {}
+        noise = () if self.law.noise is None else self.law.noise.shape
+        if noise[-1:] not in ((), (1,), (self.rows,)) or (self.law.noise is not None and self.law.noise.is_complex):
+            raise InputError(f"noise must be real, with 1 entry or the error's {self.rows}; it has shape {noise}.")
+        return {"law": self.law.batch_shape(), "noise": noise[:-1]}
+
+    def initial_state(self, t0: Tensor) -> Tensor:
+        q, frame = self.home, self.frame(t0[None])
+        parts = [q, q.new_zeros(len(q), self._law_size)]
+        if self.law is not None:
+            errors = q.new_ones(len(q), self.rows)
+            self._from_law = torch.cat(self._drive(frame, errors, parts[1], "exact"), 1)
+        if self.network is not None:
+            steering = self.steerings[q]
+            parts.append(Factor(steering.augment(steering.read(q, frame.target[0]).J)).pinv.flatten(1))
+        return torch.cat(parts, 1)
+
+    def frame(self, t: Tensor) -> Frame:
+        on_path = t.to(self.path.device)
+        value, rate = self.path.jet(on_path)
+        self.path.require_finite(on_path, value)
         padding = [1] * (len(self.batch) + len(self.member) - len(self.path.shape))
         value, rate = (
             part.to(self.home)
@@ -68,109 +117,93 @@ class Tracking(System):
         )
         if value.ndim == 3:
             poses.require_rigid(value, "the path")
-        return value.unflatten(0, (len(t), -1)), poses.twist(value, rate).unflatten(0, (len(t), -1))
+        target, twist = value.unflatten(0, (len(t), -1)), poses.twist(value, rate).unflatten(0, (len(t), -1))
+        if self.law is None:
+            return Frame(t, target, twist)
+        moment = self.law.over(t, self.home.dtype, (self.rows,)).aligned(len(self.batch))
+        return Frame(t, target, twist, *(None if part is None else part.to(self.home) for part in moment[1:]))
 
-    def steer(self, target: Tensor, twist: Tensor, state: Tensor, home: Tensor) -> tuple[Reading, Array]:
-        """The reading and q'."""
-        target, twist, state, home = lightest(target, twist, state, home)
-        steering, joints = self.steerings[state], home.shape[1]
-        X = None if self.network is None else state[:, joints:].reshape(len(state), -1, steering.rows)
+    def _drive(self, frame: Frame, error: Tensor, states: Tensor, slopes: str) -> list[Tensor]:
+        """E' and the rates of the law's `states`, each (T·B, rows), for E = `error`."""
+        assert self.law is not None
+        shape = len(frame.t), *self.batch, self.rows, 1
+        own = [state.reshape(shape) for state in states.unflatten(1, (self.law.order, self.rows)).unbind(1)]
+        layer = _LAYER * TOLERANCES[error.dtype][0]
+        drive = Drive(self.law, Moment(frame.t, frame.gain, frame.noise), own, layer, slopes=slopes)
+        rates = [drive(error.reshape(shape)), *drive.state_rates]
+        return [rate.expand(shape).reshape(error.shape) for rate in rates]
+
+    def steer(self, frame: Frame, states: Tensor, slopes: str = "exact") -> Steered:
+        """The control at the `states` (T, B, N); `slopes` as in `Drive`."""
+        flat = states.flatten(0, 1)
+        home = self.home.repeat(len(states), 1) if self.steerings.host.rates.drift_gain else None
+        state, target, twist, home, G, h, spheres, *_ = lightest(
+            flat,
+            frame.target.flatten(0, 1),
+            frame.twist.flatten(0, 1),
+            home,
+            *self.constraints.at(flat[:, : self.joints]),
+            self._from_law,
+        )
+        steering, restrictions = self.steerings[state], Restrictions(G, h, spheres)
+        estimate = state[:, self.joints + self._law_size :]
+        X = None if self.network is None else estimate.reshape(len(state), -1, self.rows)
         # A trial step that overflows is the integrator's to reject.
         with np.errstate(all="ignore"):
-            reading = steering.read(state[:, :joints], target)
-            return reading, steering.velocity(reading, twist, home, X)
+            reading = steering.read(state[:, : self.joints], target)
+            if self.law is None:
+                demand, law_rates = steering.demand(reading, twist, steering.rates), []
+            else:
+                # The law's error points from the path to the end.
+                own = flat[:, self.joints : self.joints + self._law_size]
+                error_rate, *law_rates = self._drive(frame, -to_tensor(reading.error), own, slopes)
+                demand = twist + (on_host(error_rate) if steering is self.steerings.host else error_rate)
+            region = steering.region(reading, restrictions, steering.rates)
+            velocity = steering.velocity(reading, demand, region, home, steering.rates, X)
+        return Steered(reading, restrictions, region, velocity, law_rates)
 
-    def rate(self, frame: tuple[Tensor, Tensor, Tensor], state: Tensor, slopes: str = "exact") -> Tensor:
-        time, target, twist = frame
-        reading, velocity = self.steer(target, twist, state, self.home)
-        if self.network is None:
-            return to_tensor(velocity)
-        steering = self.steerings[velocity]
-        A = to_tensor(steering.augment(reading.J))
-        A_rate = to_tensor(steering.augmented_rate(reading, velocity)) if self.network.derivative else None
-        X = state[:, velocity.shape[1] :].unflatten(1, (-1, steering.rows))
-        return torch.cat([to_tensor(velocity), self.network.rate(time, A, A_rate, X, slopes).flatten(1)], 1)
-
-    def evolve(self, state: Tensor, t: Tensor, settings: Settings) -> Any:
-        try:
-            return self.measure(t, *integrate(_Flow(self, float(t[-1])), state, t, settings))
-        except SolverError as error:
-            error.partial = self.measure(t[: len(error.partial)], error.partial, {"method": settings.method})
-            raise
+    def rates(self, frame: Frame, states: Tensor, slopes: str = "exact") -> Tensor:
+        """The derivative of the `states` (T, B, N). With a network, T is 1."""
+        steered = self.steer(frame, states, slopes)
+        parts = [to_tensor(steered.velocity), *steered.law_rates]
+        if self.network is not None:
+            steering, reading = self.steerings[steered.velocity], steered.reading
+            A = to_tensor(steering.augment(reading.J))
+            A_rate = to_tensor(steering.augmented_rate(reading, steered.velocity)) if self.network.derivative else None
+            X = states[0, :, self.joints + self._law_size :].unflatten(1, (-1, self.rows))
+            parts.append(self.network.rate(frame.t[0], A, A_rate, X, slopes).flatten(1))
+        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).reshape(states.shape)
 
     def measure(self, t: Tensor, states: Tensor, stats: dict[str, Any]) -> Motion:
-        steering, joints = self.steerings.tensors, self.home.shape[1]
-        chain = steering.kinematics
+        chain, joints, dims = self.steerings.tensors.kinematics, self.joints, min(self.rows, 3)
         # The integrator keeps to the limits only to its tolerance.
         q = states[..., :joints].clamp(chain.lower, chain.upper)
-        rows, dims = Rows(len(t)), min(steering.rows, 3)
-        length = math.ceil(_BLOCK / self.home.numel())
-        for times, inside, state in zip(t.split(length), q.split(length), states.split(length), strict=True):
-            target, twist = (part.flatten(0, 1) for part in self.targets(times))
-            state = torch.cat([inside, state[..., joints:]], 2).flatten(0, 1)
-            reading, velocity = self.steer(target, twist, state, self.home.repeat(len(times), 1))
-            parts = [velocity, reading.frames[:, :dims, -1], reading.error]
-            rows.add(torch.cat(list(map(to_tensor, parts)), 1).view(len(times), *self.batch, -1))
-        velocity, position, shift, turn = rows.result().split([joints, dims, dims, steering.rows - dims], -1)
+        states = torch.cat([q, states[..., joints:]], 2)
+        spheres, rows = self.constraints.table(q), Rows(len(t))
+        length = math.ceil(_BLOCK / self.home.numel() / (1 if spheres is None else len(spheres)))
+        for times, block in zip(t.split(length), states.split(length), strict=True):
+            reading, restrictions, _, velocity, _ = self.steer(self.frame(times), block)
+            parts = [to_tensor(part) for part in (velocity, reading.frames[:, :dims, -1], reading.error)]
+            if spheres is not None:
+                parts.append(to_tensor(approach(reading.frames, restrictions.spheres).clearance).amin((1, 2))[:, None])
+            rows.add(torch.cat(parts, 1).view(len(times), *self.batch, -1))
+        velocity, position, shift, turn, clearance = rows.result().tensor_split(
+            [joints, joints + dims, joints + 2 * dims, joints + dims + self.rows], -1
+        )
         origins = chain.frames(q[:: math.ceil(len(t) / _SNAPSHOTS), 0].detach())[:, :3, 3::4].mT
         return Motion(
             t=t,
             q=q.view(len(t), *self.batch, joints),
             velocity=velocity,
             error=shift.norm(dim=-1),
-            rotation_error=turn.norm(dim=-1) if steering.rows == 6 else None,
+            rotation_error=turn.norm(dim=-1) if self.rows == 6 else None,
             position=position,
             target=position + shift,
-            joint_names=list(steering.joint_names),
+            joint_names=list(self.steerings.chain.joint_names),
             limits=torch.stack([chain.lower, chain.upper]),
             skeleton=torch.nn.functional.pad(origins, (0, 0, 1, 0)),
             stats=stats,
+            max_velocity=chain.max_velocity.clone(),
+            clearance=None if spheres is None else clearance[..., 0],
+            spheres=None if spheres is None else spheres.detach(),
         )
-
-
-class _Flow(Flow):
-    def __init__(self, system: Tracking, stop: float) -> None:
-        super().__init__(system.rate, 1)
-        self.system, self.watch, self._corners = system, None, corners(system.path)
-        self._latest: tuple[float, Tensor, Tensor] | None = None
-        if system.tolerance is not None:
-            self.watch = Watch(system.steerings.host, self._look, system.tolerance, stop)
-
-    def frames(self, t: Tensor) -> Sequence[Any]:
-        targets, twists = self.system.targets(t)
-        self._latest = float(t[-1]), targets[-1], twists[-1]
-        return list(zip(t.unbind(), targets.unbind(), twists.unbind(), strict=True))
-
-    def norm(self, x: Tensor) -> Tensor:
-        if self.system.network is None or self.system.network.derivative:
-            return super().norm(x)
-        joints = self.system.home.shape[1]
-        return torch.maximum(super().norm(x[:, :joints]), _LAGGING_WEIGHT * super().norm(x[:, joints:]))
-
-    def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Tensor]:
-        return self.jacobians(functools.partial(self.system.rate, slopes=newton_slopes(cautious)), frames, points)
-
-    def restart(self, t: float, y: Tensor) -> None:
-        self._latest = None
-        self._aim(t)
-        if self.watch:
-            self.watch.restart(t, y)
-
-    def accept(self, step: Step) -> None:
-        self._aim(step.end)
-        if self.watch:
-            self.watch(step)
-
-    def _aim(self, time: float) -> None:
-        """Have the next step end no later than the next corner, not counting one that rounding has left ahead."""
-        index = bisect.bisect(self._corners, time + 1e-10 + 8 * math.ulp(time))
-        self.max_step = self._corners[index] - time if index < len(self._corners) else math.inf
-
-    def _look(self, time: float, state: Tensor) -> tuple[Reading, np.ndarray]:
-        # A step's last stage lies at its end, and on the near side of any jump there.
-        if self._latest is None or not math.isclose(time, self._latest[0], rel_tol=1e-12, abs_tol=1e-12):
-            target, twist = (part[0] for part in self.system.targets(state.new_tensor([time], dtype=torch.float64)))
-        else:
-            _, target, twist = self._latest
-        q = on_host(state)[:, : self.system.home.shape[1]]
-        return self.system.steerings.host.read(q, on_host(target)), on_host(twist)

@@ -1,0 +1,173 @@
+"""`Arm.track` as a system that `solve` runs: by collocation as far as that gets, and else by stepping."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.control.arm.geometry.backend import is_watched
+from torchznn.control.arm.motion import Motion
+from torchznn.control.arm.paths import corners
+from torchznn.control.arm.servo.reachability import Watch
+from torchznn.control.arm.servo.stepping import ServoFlow
+from torchznn.control.arm.servo.system import Servo
+from torchznn.control.arm.servo.whole_path import PanelSolver
+from torchznn.core.errors import SolverError
+from torchznn.core.guards import first_order_only
+from torchznn.core.ode.adaptive import integrate
+from torchznn.core.ode.collocation.accuracy import Tolerance, degree_for
+from torchznn.core.ode.collocation.basis import radau_basis
+from torchznn.core.ode.collocation.mesh import Mesh
+from torchznn.core.ode.collocation.panels import Piecewise
+from torchznn.core.ode.collocation.windows import Effort, windows
+from torchznn.core.ode.flow import Segment, Settings, segments
+from torchznn.core.ode.solve import System
+from torchznn.core.tensors import Rows
+
+# Collocation takes a Jacobian at every node, so stepping is faster for more members, or a larger state, than this.
+_MOST_MEMBERS = 16
+_LARGEST_STATE = 40
+# A window has at most this many panels, and its matrices about this many entries.
+_WINDOW = 256
+_WINDOW_ENTRIES = 2**22
+_PATIENCE = 40
+# A run has at least this many panels, and one spans at most this many of the longest steps that the signals allow.
+_LEAST_PANELS = 12
+_STEPS_IN_A_PANEL = 2
+# The path is judged between the nodes, and by its end, where the joints' errors add up.
+_TIGHTER = 0.2
+# Where the corners of a path force this many times the least number of panels, they have this degree.
+_CROWDED = 5
+_SHORT_DEGREE = 6
+
+
+class Tracking(System):
+    """A `servo`, which a `Watch` with this `tolerance` looks at."""
+
+    def __init__(self, servo: Servo, tolerance: float | None) -> None:
+        super().__init__()
+        self.servo, self.tolerance = servo, tolerance
+        # As submodules, so that `solve` finds their signals.
+        self.path, self.law, self.network = servo.path, servo.law, servo.network
+
+    def initial_state(self, y0: Any, t0: Tensor) -> Tensor:
+        return self.servo.initial_state(t0.to(self.servo.home.device))
+
+    def evolve(self, state: Tensor, t: Tensor, settings: Settings) -> Any:
+        run = _Run(self.servo, Watch(self.servo, self.tolerance, float(t[-1])), state, t, settings)
+        try:
+            run.finish()
+        except SolverError as error:
+            reached = int(np.searchsorted(run.times, math.inf if error.time is None else error.time, side="right"))
+            error.partial = run.motion(max(reached, 1) if run.collocated_last else len(t))
+            raise
+        return run.motion(len(t))
+
+
+class _Run:
+    """The way through the output times `t`, which has come to the `state` at the time `now`."""
+
+    def __init__(self, servo: Servo, watch: Watch, state: Tensor, t: Tensor, settings: Settings) -> None:
+        self.servo, self.watch, self.t, self.settings = servo, watch, t, settings
+        self.times: np.ndarray = t.numpy(force=True)
+        self.now, self.state = float(self.times[0]), state
+        self.corners = sorted({*corners(servo.path), *settings.knots})
+        self.rows = Rows(len(t))
+        self.rows.add(state[None])
+        self.methods: list[str] = []
+        self.counts = {"evaluations": 0, "steps": 0, "rejected": 0}
+
+    @property
+    def collocated_last(self) -> bool:
+        return self.methods[-1:] == ["collocation"]
+
+    def motion(self, length: int) -> Motion:
+        states = self.rows.result()[:length]
+        if "collocation" in self.methods:
+            states = first_order_only(states, "This motion")
+        stats = {"method": " + ".join(self.methods) or self.settings.method, **self.counts}
+        return self.servo.measure(self.t[: len(states)], states, stats)
+
+    def finish(self) -> None:
+        stop, resumes = float(self.times[-1]), False
+        if self._suits_collocation() and self.now < stop:
+            resumes = not self._collocate(segments(self.now, stop, self.settings.breakpoints))
+        if self.now < stop:
+            self._step(resumes)
+
+    def _suits_collocation(self) -> bool:
+        members, size = self.state.shape
+        small = members <= _MOST_MEMBERS and size <= _LARGEST_STATE
+        wanted = self.settings.method == "auto" and self.settings.surveyed
+        return wanted and small and self.servo.network is None and not is_watched()
+
+    def _collocate(self, parts: Sequence[Segment]) -> bool:
+        """Go as far as collocation gets. True if that is the end."""
+        settings, span = self.settings, parts[-1].stop - parts[0].start
+        widest = min(span / _LEAST_PANELS, _STEPS_IN_A_PANEL * settings.max_step)
+        fixed = np.array([*self.corners, *settings.narrow])
+        short = ((self.now < fixed) & (fixed < parts[-1].stop)).sum() > _CROWDED * _LEAST_PANELS
+        basis = radau_basis(_SHORT_DEGREE if short else degree_for(settings.rtol), self.state.dtype, self.state.device)
+        # An angle near 0 needs no more digits than one near 1.
+        tolerance = Tolerance(_TIGHTER * settings.rtol, settings.atol + _TIGHTER * settings.rtol, 1)
+        entries = basis.degree**2 * self.state.shape[1] * self.state.numel()
+        effort = Effort(min(_WINDOW, max(_WINDOW_ENTRIES // entries, 1)), settings.max_steps, _PATIENCE)
+        self.methods.append("collocation")
+        for segment in parts:
+            self.watch.restart(segment.first, self.state)
+            solver = PanelSolver(self.servo, segment, tolerance, bool(short))
+            mesh = Mesh(segment.start, segment.stop, widest, self._transient(segment), fixed)
+            for stretch in windows(solver, self.state, mesh, basis, tolerance, effort):
+                self._accept(stretch, solver)
+            self.counts.update(steps=effort.passed, rejected=effort.failed)
+            self.counts["evaluations"] += solver.evaluations
+            if self.now < segment.stop:
+                return False
+        return True
+
+    @torch.no_grad()
+    def _transient(self, segment: Segment) -> tuple[float, float]:
+        """The slowest and the fastest decay at a segment's start; there is none for an arm that is on its path."""
+        steered = self.servo.steer(self.servo.frame(self.t.new_tensor([segment.first])), self.state[None])
+        rate = self.servo.steerings.host.rates.feedback
+        on_path = float(abs(steered.reading.error).max()) < self.settings.rtol
+        return (0.0, 0.0) if on_path and self.servo.law is None else (rate, rate)
+
+    def _accept(self, stretch: Piecewise, solver: PanelSolver) -> None:
+        outputs = self.times[self.rows.filled : np.searchsorted(self.times, stretch.stop, side="right")]
+        if len(outputs):
+            self.rows.add(stretch(outputs))
+        nodes = stretch.values.detach()[:, 1:].flatten(0, 1)
+        self.watch.observe(
+            solver.frame.at(slice(len(nodes))), nodes, lambda time: stretch(np.array([time]))[0].detach()
+        )
+        self.now, self.state = stretch.stop, stretch.last
+        self._report(self.now)
+
+    def _step(self, resumes: bool) -> None:
+        start, length = self.now, self.times[-1] - self.now
+        settings = dataclasses.replace(
+            self.settings,
+            max_steps=max(self.settings.max_steps - self.counts["steps"] - self.counts["rejected"], 1),
+            progress=lambda share: self._report(start + share * length),
+        )
+        times = torch.cat([self.t.new_tensor([start]), self.t[self.rows.filled :]])
+        try:
+            states, stats = integrate(
+                ServoFlow(self.servo, self.watch, self.corners, resumes), self.state, times, settings
+            )
+        except SolverError as error:
+            self.methods.append("dopri5" if settings.method == "auto" else settings.method)
+            self.rows.add(error.partial[1:])
+            raise
+        self.methods.append(stats["method"])
+        self.rows.add(states[1:])
+        self.counts = {name: count + stats.get(name, 0) for name, count in self.counts.items()}
+
+    def _report(self, time: float) -> None:
+        if self.settings.progress:
+            self.settings.progress((time - self.times[0]) / (self.times[-1] - self.times[0]))
