@@ -36,6 +36,14 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    # Autograd knows only the devices that exist when it first runs, which may be while the tests are collected.
+    if config.getoption("--second-device") and torch.__version__.startswith("2.13."):
+        from tests import second_device
+
+        second_device.install()
+
+
 def _needs_accelerator(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return "accelerator" in getattr(item, "fixturenames", ()) or parameters.get("device") == "accelerator"
@@ -57,7 +65,6 @@ def accelerator(request):
         pytest.skip("the simulated device rests on private parts of torch 2.13")
     from tests import second_device
 
-    second_device.install()
     return second_device.NAME
 
 

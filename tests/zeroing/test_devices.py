@@ -45,3 +45,41 @@ def test_an_accelerator_matches_the_cpu(case, accelerator):
     sol = tz.solve(model.to(accelerator), None, grid(0.2, 3), method=method)
     assert sol.y.device.type == accelerator
     assert gap(sol.y.cpu(), expected.y) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [
+        (lambda: tz.ZNN(configured("sylvester")), torch.float64),
+        (lambda: tz.ZNN(tz.Lyapunov(lambda t: (3 + t) * torch.eye(17).to(t) + 0.1, torch.eye(17))), torch.float64),
+        (lambda: tz.GZNN(configured("glme2")), torch.float32),
+    ],
+)
+def test_nothing_is_factorised_one_matrix_at_a_time(build, dtype, accelerator, device_counts):
+    model = build().to(dtype)
+    expected = tz.solve(model, None, grid(1.0))
+    with device_counts() as counts:
+        sol = tz.solve(model.to(accelerator), None, grid(1.0))
+    assert not any("eig" in name or "qr" in name for name in counts.operators)
+    assert gap(sol.y.cpu(), expected.y) < 1e3 * torch.finfo(dtype).eps * expected.y.abs().max()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tz.GZNN(configured("glme4")),
+        lambda: tz.GNN(configured("glme1")),
+        lambda: tz.ZNN(configured("inverse"), integral_gain=4.0, noise="sin(t)"),
+        lambda: tz.ZNN(tz.Equation(lambda t, x: x**3 + x - t.sin(), 2)),
+    ],
+)
+def test_the_work_is_little_and_does_not_grow_with_the_batch(build, accelerator, device_counts):
+    model, found = build().to(accelerator), []
+    start = torch.rand(2, *model.problem.shape, dtype=torch.float64)
+    for copies in (1, 1, 100):
+        starts = start.repeat(copies, *[1] * (start.ndim - 1)).to(accelerator)
+        with device_counts() as counts:
+            tz.solve(model, starts, grid(10.0, 101))
+        found.append((counts.launches, counts.syncs, counts.uploads))
+    assert found[1][0] < 3000
+    assert all(many <= 1.05 * few for few, many in zip(found[1], found[2], strict=True))

@@ -70,4 +70,4 @@ def test_nothing_is_read_back(case, accelerator, device_counts):
     model(t, state)
     with device_counts() as counts:
         model(t, state)
-    assert counts.waits == 0
+    assert counts.syncs == 0

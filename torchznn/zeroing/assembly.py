@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchznn.zeroing.error_functions.base import ErrorFunction, States
+from torchznn.zeroing.error_functions.coefficients import FULL
 from torchznn.zeroing.laws.law import Law, Moment
 from torchznn.zeroing.problems.base import Problem, matrix_shape
 
@@ -33,6 +35,12 @@ class Assembly:
     @property
     def has_modes(self) -> bool:
         return all(function.has_modes for function in self.error_functions)
+
+    @property
+    def known_ranks(self) -> dict[str, Any]:
+        """The ranks that need no look at the coefficients."""
+        needs = [self.problem.needs_full_rank, *(function.needs_full_rank for function in self.error_functions)]
+        return {name: FULL for names in needs for name in names}
 
     def moment(self, t: Tensor, dtype: torch.dtype, batch_dims: int) -> Moment:
         """The law's gain and noise at the times (T,), for states of `batch_dims`."""

@@ -172,7 +172,7 @@ class Network(System, ABC):
         # On the CPU a look at the values costs nothing, and buys the checks and the cheapest factorisation.
         with pure_mode(transforming() or not y.is_cpu):
             outside = self._outside_samples(time)
-            flow = NetworkFlow(self.assembly, y)
+            flow = NetworkFlow(self.assembly, y, self.assembly.known_ranks if is_pure() else None)
             rates = flow.rates(flow.frames(time)[0], states)
         if outside is not None:
             rates = {name: rate.masked_fill(outside, math.nan) for name, rate in rates.items()}

@@ -291,13 +291,3 @@ def test_a_long_run_is_taken_in_windows():
     sol = tz.solve(model, [[-0.5]], grid(3000.0, 101))
     assert sol.stats["steps"] > 512 and sol.stats["rejected"] < sol.stats["steps"]
     assert gap(sol.y[:, 0, 0], (sol.t.sin() - sol.t.cos()) / 2) < 1e-7
-
-
-def test_launches_are_few_and_do_not_grow_with_the_batch(accelerator, device_counts):
-    model, launches = tz.GZNN(configured("glme4")).to(accelerator), []
-    for count in (2, 200):
-        starts = torch.randn(count, *model.problem.shape, dtype=F64).to(accelerator)
-        with device_counts() as counts:
-            tz.solve(model, starts, grid(10.0, 101))
-        launches.append(counts.launches)
-    assert launches[0] < 3000 and launches[1] < 1.5 * launches[0]

@@ -94,6 +94,8 @@ class Factor:
             if self.condition < _WELL_CONDITIONED:
                 self._triangle, self.gram_inverse = triangle, gram(root)
                 return True
+        elif not tall.is_cpu and self._widened(tall):
+            return True
         basis, self._triangle = torch.linalg.qr(tall)
         inverse = torch.linalg.solve_triangular(self._triangle, basis.mH, upper=True)
         self.pinv = self._tall(inverse)
@@ -101,6 +103,15 @@ class Factor:
         if not bound * self._tolerance < 1:
             return False
         return bound < self._eps**_ILL_CONDITIONED or not is_graded(tall.detach(), self._eps**_GRADED).any()
+
+    def _widened(self, tall: Tensor) -> bool:
+        """An accelerator runs QR one matrix at a time. Cholesky in float64 is as accurate as QR in float32."""
+        wide = tall.to(torch.promote_types(tall.dtype, torch.float64))
+        self._triangle, failed = torch.linalg.cholesky_ex(gram(wide))
+        inverse = torch.cholesky_solve(wide.mH, self._triangle)
+        self.pinv = self._tall(inverse.to(tall.dtype))
+        bound = (frobenius(wide.detach()) * frobenius(inverse.detach())).add_(failed, alpha=1e100).max().item()
+        return bound < self._eps**_ILL_CONDITIONED * self._size
 
     def _sorted_qr(self) -> None:
         """Full rank, unchecked. QR does not mind the units of columns, nor those of rows if the largest come first."""

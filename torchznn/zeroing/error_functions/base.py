@@ -94,6 +94,9 @@ class ErrorFunction(ABC):
     #: A lower bound, over γ, on the rate at which the linear law forgets the start; 0 if none is known.
     slowest_rate = 0.0
 
+    #: The coefficients that it cannot work with unless they have full rank.
+    needs_full_rank: tuple[str, ...] = ()
+
     # The capabilities. Each says that the method of its comment is written, and opens a faster route.
     #: `recover`.
     recovers = False

@@ -123,6 +123,7 @@ class ImprovedInverse(Inverting):
     """G X' = (G² + λI)ᵏ·law(GX − Aᵀ), with no term for a moving A. Noise is added after the factor."""
 
     zeroing = False
+    needs_full_rank = ("A",)
 
     def __init__(self, shape: tuple[int, ...], right: bool, regularization: float, power: int) -> None:
         super().__init__(shape, right)

@@ -236,12 +236,14 @@ class Normal(Weighted):
 class Plain(Weighted):
     """E = A Y C − B, for A of full row rank and C of full column rank."""
 
+    needs_full_rank = ("A", "C")
+
     def __init__(self, shape: tuple[int, ...], error_shape: tuple[int, ...]) -> None:
         super().__init__(shape, Weighting())
         self.error_shape = error_shape
 
     def check(self, c: Coefficients, states: States) -> None:
-        for name in "AC":
+        for name in self.needs_full_rank:
             require_full_rank(c, name, "TZNN", "Use GZNN, or DZNN for the minimum-norm solution.")
 
 

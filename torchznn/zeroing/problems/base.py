@@ -85,6 +85,10 @@ class Problem(KeepsComplex, ABC):
     linear = False
     #: The names of the unknown's parts, if it has several.
     parts: tuple[str, ...] = ()
+    #: Pairs of a matrix and the right-hand side of its equations, whose rows show their units.
+    right_sides: tuple[tuple[str, str], ...] = ()
+    #: The coefficients without whose full rank it has no meaning.
+    needs_full_rank: tuple[str, ...] = ()
     #: Whether the residual is the norm of the gradient.
     residual_is_gradient = False
     #: Whether many times cost about as much as one.
@@ -164,9 +168,8 @@ class Problem(KeepsComplex, ABC):
             if rates:
                 derivatives[name] = 0 * values[name] if rate is None else _arranged(rate, shape, dtype, t.device)
         eps = {name: _blur(signals[name]) for name in self.inverted if name in signals}
-        return Coefficients(
-            t, self.assemble(values, 1), self.assemble(derivatives, 0) if rates else {}, ranks or {}, eps, raw
-        )
+        matrices, matrix_rates = self.assemble(values, 1), self.assemble(derivatives, 0) if rates else {}
+        return Coefficients(t, matrices, matrix_rates, ranks or {}, eps, raw, right_sides=dict(self.right_sides))
 
     def assemble(self, parts: dict[str, Tensor], one: int) -> dict[str, Tensor]:
         """Build the matrices in `names` from the signals. It serves derivatives too, with `one` = 0."""

@@ -36,6 +36,7 @@ class MatrixEquation(Problem):
     A: Signal
     B: Signal
     inverted = ("A", "C")
+    right_sides = (("A", "B"),)
     linear = has_modes = True
 
     def __init__(self, A: Any, B: Any, C: Any = None) -> None:
@@ -121,6 +122,8 @@ class Inverse(MatrixEquation):
     >>> round(sol.y[-1].item(), 9)
     0.5
     """
+
+    needs_full_rank = ("A",)
 
     def __init__(self, A: Any) -> None:
         A = as_signal(A, "A")

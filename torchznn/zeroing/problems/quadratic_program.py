@@ -59,6 +59,7 @@ class QuadraticProgram(Problem):
     [[0.5], [1.0]]
     """
 
+    right_sides = (("A", "B"),)
     inverted = ("A",)
 
     def __init__(

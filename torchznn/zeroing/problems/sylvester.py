@@ -23,13 +23,15 @@ from torchznn.zeroing.problems.base import Problem, size_of
 
 OPERATOR = "The map X -> AX + XB"
 _REFINEMENTS = 4
-# In pure mode, so many unknowns are solved for as one linear system.
+# On an accelerator and in pure mode, so many unknowns are solved for as one linear system.
 _KRONECKER_SIZE = 256
 
 
 def _diagonalise(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Eigenvalues, eigenvectors and their inverse, which is 0 where the matrix is too near a defective one."""
-    values, vectors = torch.linalg.eig(matrix)
+    # An accelerator would take the matrices one at a time, so they go to the host together.
+    wide = matrix.to(matrix.device if is_pure() else "cpu", torch.promote_types(matrix.dtype, torch.float64))
+    values, vectors = (part.to(matrix.device) for part in torch.linalg.eig(wide))
     inverse = torch.linalg.inv_ex(vectors).inverse
     return values, vectors, inverse.where((frobenius(inverse) < 1e5)[..., None, None], 0)
 
@@ -67,53 +69,74 @@ class _Eigenbases(NamedTuple):
         return (x if target.is_complex() else x.real).to(target.dtype)
 
 
+class _KroneckerSum(NamedTuple):
+    """The inverse of A ⊗ I + I ⊗ Bᵀ."""
+
+    inverse: Tensor
+
+    def divide(self, target: Tensor) -> Tensor:
+        column = self.inverse @ target.flatten(-2)[..., None]
+        return column[..., 0].unflatten(-1, target.shape[-2:])
+
+
 class _Frame(NamedTuple):
     matrices: Matrices
-    bases: Any
+    divider: _Eigenbases | _KroneckerSum
 
 
-class _Spectra:
-    """The eigenvectors of A and B, in which X ↦ AX + XB is a multiplication by λᵢ + μⱼ."""
+class _Factorisation:
+    """X ↦ AX + XB, in a form that can be divided by, with the logarithm of its determinant.
+
+    An accelerator finds eigenvectors one matrix at a time, so it inverts small Kronecker sums instead.
+    """
+
+    rank = None
+    divider: _Eigenbases | _KroneckerSum
 
     def __init__(self, A: Tensor, B: Tensor, mirrored: bool) -> None:
-        a, U, inverse_U = _diagonalise(A.detach().to(torch.promote_types(A.dtype, torch.float64)))
-        if mirrored:
-            b, V, inverse_V = a.conj(), inverse_U.mH, U.mH
-        else:
-            b, V, inverse_V = _diagonalise(B.detach().to(torch.promote_types(B.dtype, torch.float64)))
-        sums = a[..., :, None] + b[..., None, :]
-        self.bases = _Eigenbases(U, inverse_U, V, inverse_V, sums.reciprocal())
         floor = 8 * torch.finfo(A.dtype).eps * (frobenius(A) + frobenius(B)).detach()
-        regular = sums.abs().amin((-2, -1)) > floor
-        self.log_volume = sums.abs().log().sum((-2, -1)).where(regular, math.nan)
-        self.rank = None
+        if (is_pure() or not A.is_cpu) and A.shape[-1] * B.shape[-1] <= _KRONECKER_SIZE:
+            least, log_volume = self._invert(A.detach(), B.detach())
+        else:
+            least, log_volume = self._diagonalise(A.detach(), B.detach(), mirrored)
+        self.log_volume = log_volume.where(least > floor, math.nan)
+
+    def _invert(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        like = A.new_empty(A.shape[-1], B.shape[-1])
+        operator = kronecker(Term(A, None), like) + kronecker(Term(None, B), like)
+        self.divider = _KroneckerSum(torch.linalg.inv_ex(operator).inverse)
+        return 1 / frobenius(self.divider.inverse), torch.linalg.slogdet(operator).logabsdet
+
+    def _diagonalise(self, A: Tensor, B: Tensor, mirrored: bool) -> tuple[Tensor, Tensor]:
+        a, U, inverse_U = _diagonalise(A)
+        b, V, inverse_V = (a.conj(), inverse_U.mH, U.mH) if mirrored else _diagonalise(B)
+        sums = a[..., :, None] + b[..., None, :]
+        self.divider = _Eigenbases(U, inverse_U, V, inverse_V, sums.reciprocal())
+        return sums.abs().amin((-2, -1)), sums.abs().log().sum((-2, -1))
 
 
-def _solve_unseen(A: Tensor, B: Tensor, bases: Any, target: Tensor) -> Tensor:
-    """As `_solve`, with no look at the values. Without `bases` it inverts the Kronecker sum."""
-    if bases is None:
-        operator = kronecker(Term(A, None), target) + kronecker(Term(None, B), target)
-        return (torch.linalg.inv_ex(operator).inverse @ target.flatten(-2)[..., None]).view(target.shape)
+def _solve_unseen(A: Tensor, B: Tensor, divider: _Eigenbases | _KroneckerSum, target: Tensor) -> Tensor:
+    """As `_solve`, with no look at the values."""
     x = torch.zeros_like(target)
     for _ in range(_REFINEMENTS):
-        x = x + bases.divide(target - A @ x - x @ B)
+        x = x + divider.divide(target - A @ x - x @ B)
     # Eigenvectors fail near a defective matrix, and then nothing else may be tried.
-    trusted = frobenius(target - A @ x - x @ B) <= torch.finfo(A.dtype).eps ** 0.5 * frobenius(target)
-    return x.where(trusted[..., None, None], math.nan)
+    residual, scale = frobenius(target - A @ x - x @ B), (frobenius(A) + frobenius(B)) * frobenius(x)
+    return x.where((residual <= torch.finfo(A.dtype).eps ** 0.75 * scale)[..., None, None], math.nan)
 
 
-def _solve(A: Tensor, B: Tensor, bases: _Eigenbases, target: Tensor) -> Tensor:
+def _solve(A: Tensor, B: Tensor, divider: _Eigenbases | _KroneckerSum, target: Tensor) -> Tensor:
     """X with AX + XB = target, refined until rounding error.
 
     The refinement repairs the error of the eigenvectors, and carries the gradient.
     """
     if is_pure():
-        return _solve_unseen(A, B, bases, target)
+        return _solve_unseen(A, B, divider, target)
     eps = torch.finfo(A.dtype).eps
     scale = (frobenius(A) + frobenius(B)).detach()
     x, residual = None, target
     for iteration in range(_REFINEMENTS):
-        change = bases.divide(residual)
+        change = divider.divide(residual)
         x = change if x is None else x + change
         residual = target - A @ x - x @ B
         rough = ~(frobenius(residual.detach()) <= 8 * eps * scale * frobenius(x.detach()))
@@ -136,13 +159,13 @@ class _SylvesterError(ErrorFunction):
         super().__init__(shape)
         self.mirrored = mirrored
 
-    def _spectra(self, c: Coefficients) -> _Spectra:
+    def _factorised(self, c: Coefficients) -> _Factorisation:
         if OPERATOR not in c.factors:
-            c.factors[OPERATOR] = c.spare.get(OPERATOR) or _Spectra(c["A"], c["B"], self.mirrored)
+            c.factors[OPERATOR] = c.spare.get(OPERATOR) or _Factorisation(c["A"], c["B"], self.mirrored)
         return c.factors[OPERATOR]
 
     def check(self, c: Coefficients, states: States) -> None:
-        if (singular := self._spectra(c).log_volume.isnan()).any():
+        if (singular := self._factorised(c).log_volume.isnan()).any():
             raise InputError(
                 f"The equation is singular at t = {c.t[singular.nonzero()[0, 0]]:.6g}: an eigenvalue of A and one of "
                 f"{'its transpose' if self.mirrored else 'B'} sum to zero, so it has no unique solution. "
@@ -150,24 +173,23 @@ class _SylvesterError(ErrorFunction):
             )
 
     def watch(self, c: Coefficients) -> None:
-        self._spectra(c)
+        self._factorised(c)
 
     def error(self, c: Coefficients, states: States) -> Tensor:
         return c["A"] @ states["Y"] + states["Y"] @ c["B"] - c["C"]
 
     def prepare(self, c: Coefficients) -> _Frame:
-        small = is_pure() and math.prod(self.shape) <= _KRONECKER_SIZE
-        return _Frame(Matrices.of(c), None if small else self._spectra(c).bases)
+        return _Frame(Matrices.of(c), self._factorised(c).divider)
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         (A, B, C, dA, dB, dC), X = frame.matrices, states["Y"]
-        return _solve(A, B, frame.bases, drive(A @ X + X @ B - C) - dA @ X - X @ dB + dC)
+        return _solve(A, B, frame.divider, drive(A @ X + X @ B - C) - dA @ X - X @ dB + dC)
 
     def invertible(self, c: Coefficients, states: States) -> bool:
         return True
 
     def recover(self, c: Coefficients, states: States, error: Tensor | None) -> Tensor:
-        return _solve(c["A"], c["B"], self._spectra(c).bases, c["C"] if error is None else c["C"] + error)
+        return _solve(c["A"], c["B"], self._factorised(c).divider, c["C"] if error is None else c["C"] + error)
 
 
 class Sylvester(Problem):
