@@ -29,7 +29,7 @@ def ours(data: tuple[Tensor, ...], device: torch.device, plain: bool) -> Trainee
     """With `plain`, the peers' network and loss: no linear term and no penalty."""
     model = tz.ETUNI(4, 1, DT, NEURONS, skip=not plain)
     training = prepare(tuple(x.to(device) for x in data), model, regularize=not plain, epochs=10**6, tolerance=0)
-    optimizer = training.options.build(training.weights)
+    optimizer = training.build_optimizer()
     return lambda: training.epoch(optimizer), lambda x: training.model.rate(*x.to(device)[:, None].split(4, 2)).cpu()
 
 

@@ -1,72 +1,81 @@
-"""Free-run test error on the measured benchmarks. Give the folder with their files; it takes several minutes."""
+"""Free-run test error of the default fit on measured data, beside jax-sysid's. Give the folder with the files."""
 
 import argparse
-import statistics
 import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import torchznn as tz
+from benchmarks import learning_peer
 from benchmarks.common import report, setup
-
-#: The training record, the tests by name, the rows that start a test, and the factor to the reported unit.
-Benchmark = tuple[tz.Recording, dict[str, tz.Recording], int, float]
-
-EMPS_OPTIONS = {"integrating": True, "lags": 2, "input_lags": 1, "feedthrough": False, "delay": 0}
+from benchmarks.learning_sets import SETS, Benchmark
 
 
-def silverbox(folder: Path) -> Benchmark:
-    data = tz.Recording.read(next(folder.rglob("SNLS80mV.csv")), "V1", "V2", dt=1 / 610.35)
-    tests = {"multisine": data[105712:127400], "arrow": data[100:40575], "arrow, no extrapolation": data[100:32100]}
-    return data[40650:105712], {f"{name} (mV)": test for name, test in tests.items()}, 50, 1e3
+class Outcome(NamedTuple):
+    """The errors (tests, ny) of one fit, its CPU seconds, and for ours its baseline's errors and its kind."""
+
+    errors: np.ndarray
+    seconds: float
+    linear: np.ndarray | None = None
+    chosen: str = ""
 
 
-def tanks(folder: Path) -> Benchmark:
-    path = next(folder.rglob("dataBenchmark.csv"))
-    train, test = (tz.Recording.read(path, f"u{part}", f"y{part}", dt=4) for part in ("Est", "Val"))
-    return train, {"(V)": test}, 50, 1.0
+def ours(benchmark: Benchmark, seed: int, device: Any = "cpu") -> Outcome:
+    begun = time.process_time()
+    model = tz.fit([record.to(device) for record in benchmark.training], seed=seed, progress=False)
+    seconds = time.process_time() - begun
+    errors, linear = (
+        benchmark.unit
+        * np.array([each.predict(test, benchmark.start).rmse.tolist() for test in benchmark.tests.values()])
+        for each in (model, model.report.baseline)
+    )
+    (chosen,) = [item["name"] for item in model.report.candidates if item["outcome"] == "chosen"]
+    return Outcome(errors, seconds, linear, chosen)
 
 
-def emps(folder: Path) -> Benchmark:
-    paths = (next(folder.rglob(name)) for name in ("DATA_EMPS.mat", "DATA_EMPS_PULSES.mat"))
-    train, test = (tz.Recording.read(path, "vir", "qm", dt=1e-3) for path in paths)
-    return train, {"(mm)": test}, 20, 1e3
+def peer(benchmark: Benchmark, seed: int) -> Outcome:
+    begun = time.process_time()
+    simulate = learning_peer.fit(benchmark.training, seed)
+    seconds = time.process_time() - begun
+    misses = (
+        (simulate(test, benchmark.start) - test.y.numpy())[benchmark.start :] for test in benchmark.tests.values()
+    )
+    return Outcome(benchmark.unit * np.array([np.sqrt(np.mean(miss**2, 0)) for miss in misses]), seconds)
 
 
-CASES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "silverbox": (silverbox, {}),
-    "tanks": (tanks, {}),
-    "emps": (emps, {}),
-    "emps-options": (emps, EMPS_OPTIONS),
-}
+def _listed(values: np.ndarray) -> str:
+    return ", ".join(f"{value:.3g}" for value in values)
 
 
 def main() -> None:
     device = setup(__doc__)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peer-seeds", type=int, default=1)
     arguments = parser.parse_known_args()[0]
     warnings.simplefilter("ignore")
-    for case in arguments.cases:
-        read, settings = CASES[case]
-        train, tests, start, unit = read(arguments.folder)
-        errors, seconds = [], []
-        for seed in range(arguments.seeds):
-            begun = time.process_time()
-            model = tz.fit(train.to(device), seed=seed, progress=False, **settings)
-            seconds.append(time.process_time() - begun)
-            errors.append([unit * float(model.predict(test, start).rmse) for test in tests.values()])
-            print(f"{case}, seed {seed}: {errors[-1]} in {seconds[-1]:.0f} s", file=sys.stderr, flush=True)
-        rows = []
-        for (name, test), found in zip(tests.items(), zip(*errors, strict=True), strict=True):
-            linear = unit * float(model.report.baseline.predict(test, start).rmse)
-            rows.append((name, statistics.median(found), min(found), max(found), linear))
-        title = f"{case}: {statistics.median(seconds):.0f} CPU seconds a fit, at most {max(seconds):.0f}"
-        report(title, ["test", "median", "best", "worst", "linear"], rows)
+    rows = []
+    for name in arguments.sets:
+        benchmark = SETS[name](arguments.folder)
+        own = [ours(benchmark, seed, device) for seed in range(arguments.seeds)]
+        others = [peer(benchmark, seed) for seed in range(arguments.peer_seeds)]
+        for outcome in own + others:
+            print(name, outcome, file=sys.stderr, flush=True)
+        medians = [
+            np.median(values, 0)
+            for values in ([x.errors for x in own], [x.linear for x in own], [x.errors for x in others])
+        ]
+        seconds = [float(np.median([outcome.seconds for outcome in side])) for side in (own, others)]
+        for i, test in enumerate(benchmark.tests):
+            rows.append((f"{name} {test}", *(_listed(errors[i]) for errors in medians), *seconds, own[0].chosen))
+    header = ["test", "torchznn", "linear", "jax-sysid", "our seconds", "its seconds", "chosen with seed 0"]
+    report("Median free-run RMSE and CPU seconds", header, rows)
 
 
 if __name__ == "__main__":

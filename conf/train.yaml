@@ -2,7 +2,7 @@ defaults:
   - common
   - _self_
   - data: pendulum
-  - model: etuni
+  - model: auto
   - trainer: default
   - experiment: null
 
@@ -22,6 +22,7 @@ fit:  # the arguments of tz.fit; null takes its default
   patience: null
   learning_rate: null
   batch_size: null
+  keep_glitches: false
 
 # Add your own as +callbacks.NAME._target_=module.Class, and drop one with ~callbacks.NAME.
 # An entry with _partial_ is called with the run.

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::torchznn.learning.RangeWarning"
 
 
 def fit(*arguments, **settings):
-    return tz.fit(*arguments, progress=False, **settings)
+    return tz.fit(*arguments, progress=False, **({} if arguments[1:] else {"model": tz.ETUNI}) | settings)
 
 
 def hammerstein(seed, rows=600, noise=0.0, delay=0):
@@ -34,7 +34,7 @@ def fresh_mse(model, plant):
 
 
 def test_defaults_find_the_dead_time_and_see_through_noise(capsys):
-    model = tz.fit(hammerstein(0, noise=0.02, delay=12), members=2, rows=1500)
+    model = tz.fit(hammerstein(0, noise=0.02, delay=12), tz.ETUNI, members=2, rows=1500)
     test = hammerstein(1, delay=12)
     error, linear = model.predict(test).rmse, model.report.baseline.predict(test).rmse
     assert 9 <= model.settings["delay"][0] <= 13
@@ -100,16 +100,18 @@ def test_dead_time_behind_a_strong_nonlinearity():
     random = np.random.default_rng(0)
     u = random.uniform(0, 1, 1000).repeat(random.integers(10, 61, 1000))[:1000]
     y = lfilter([0] * 18 + [0.06], [1, -0.94], u**2) + 0.01 * random.normal(size=1000)
-    assert 13 <= prepare(tz.Recording(y, u, 1.0)).model.settings["delay"][0] <= 17
+    assert 13 <= prepare(tz.Recording(y, u, 1.0), tz.ETUNI).model.settings["delay"][0] <= 17
 
 
-def test_glitches_are_reported_and_answers_to_pulses_are_not():
-    data = linear(0, 300, 0.01)
-    data.y[[80, 200]] += 10
-    assert "2 lone samples, the first at t = 40" in str(fit(data, hidden=0).report)
-    u = 1.0 * (np.arange(300) % 100 == 50)
-    y = lfilter([0, 1], [1, -0.05], u) + 0.01 * np.random.default_rng(0).normal(size=300)
-    assert "lone" not in str(fit(tz.Recording(y, u, 1.0), hidden=0).report)
+@pytest.mark.parametrize(
+    ("model", "settings"), [(tz.ETUNI(1, 1, 0.5, 3), {"members": 2}), (tz.StateSpace(1, 1, 0.5, 3, states=2), {})]
+)
+def test_in_place_keeps_the_parameters(model, settings):
+    data, weights = hammerstein(0, 200), list(model.parameters())
+    assert fit(data, model, epochs=3, **settings) is model
+    assert all(a is b for a, b in zip(weights, model.parameters(), strict=True))
+    model.save("model.pt")
+    assert tz.load("model.pt").predict(data).rmse == model.report.rmse["training"] < 0.6 * data.y.std()
 
 
 def test_simulation_error_beats_one_step_error_under_noise():
@@ -238,12 +240,12 @@ def test_validation_stops_early_and_keeps_the_best():
     data, held_out = hammerstein(0, 120, noise=0.1), hammerstein(1, 200, noise=0.1)
     settings = {"windows": [1], "epochs": 500, "regularize": False, "tolerance": 0, "patience": 2}
     training = prepare(data, tz.ETUNI(1, 1, 0.5, 20, lags=3), held_out, **settings)
-    optimizer, scores = training.options.build(training.weights), []
+    optimizer, scores = training.build_optimizer(), []
     while not training.finished:
-        scores.append(training.epoch(optimizer).get("validation/free_run"))
-    judged = [score for score in scores if score is not None]
-    assert len(scores) < 100 and min(judged) < judged[-1]
-    assert float(training.result().predict(held_out).rmse / data.y.std()) == pytest.approx(min(judged))
+        training.epoch(optimizer)
+        scores.append(training.validation_error())
+    assert len(scores) < 100 and scores[-22] > scores[-21] == scores[-1]
+    assert float(training.result().predict(held_out).rmse / data.y.std()) == pytest.approx(scores[-1])
 
 
 def test_seeds_precision_and_global_state():

@@ -3,6 +3,7 @@ import base64
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
 import torchznn as tz
@@ -16,7 +17,7 @@ DATA = tz.Recording(torch.sin(U.cumsum(0) / 4), U, 0.5, output_names=["level"])
 
 def trainer(**options):
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(accelerator="cpu", logger=False, **quiet, **{"max_epochs": -1, **options})
+    return lightning.Trainer(accelerator="cpu", logger=False, **{**quiet, "max_epochs": -1, **options})
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -102,6 +103,26 @@ def test_a_resumed_run_equals_an_unbroken_one(optimizer, stop):
     assert "stopped at" in str(part.report) and tz.load("last.ckpt").predict(DATA).rmse == part.predict(DATA).rmse
     resumed = tz.fit(DATA, trainer=trainer(), resume="last.ckpt", **settings)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_state_space_fit_resumes_exactly():
+    settings = {"states": 2, "hidden": 2, "epochs": 6, "delay": 0, "feedthrough": False, "progress": False}
+    part = tz.fit(DATA, trainer=(first := trainer(max_epochs=3)), **settings)
+    first.save_checkpoint("last.ckpt", weights_only=False)
+    assert "stopped at" in str(part.report) and tz.load("last.ckpt").predict(DATA).rmse == part.predict(DATA).rmse
+    resumed = tz.fit(DATA, trainer=trainer(), resume="last.ckpt", **settings)
+    torch.testing.assert_close(resumed.state_dict(), tz.fit(DATA, **settings).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", [{"lags": 2, "members": 1}, {"states": 2, "hidden": 2, "feedthrough": False}])
+def test_the_stock_callbacks_follow_the_validation_error(settings, tmp_path):
+    stopping = EarlyStopping("validation/free_run", min_delta=0.5, patience=4)
+    keeping = ModelCheckpoint(tmp_path, monitor="validation/free_run")
+    stock = trainer(callbacks=[stopping, keeping], enable_checkpointing=True)
+    model = tz.fit(DATA[:80], validation=DATA[80:], trainer=stock, delay=0, progress=False, **settings)
+    assert 0 < stopping.stopped_epoch < 10 and "stopped at" in str(model.report)
+    error = tz.load(keeping.best_model_path).predict(DATA[80:]).rmse / DATA.y[:80].std()
+    assert float(keeping.best_model_score) == pytest.approx(float(error), rel=1e-4)
 
 
 def test_what_cannot_be_resumed():

@@ -1,6 +1,5 @@
 from .data.recording import Recording as Recording
 from .fitting import fit as fit
-from .fitting import prepare as prepare
 from .models.base import NeuralIntegrator as NeuralIntegrator
 from .models.interpolation import interpolate as interpolate
 from .models.multistage import ABNN as ABNN
@@ -19,6 +18,7 @@ from .models.residuals import Residuals as Residuals
 from .models.state_space import StateSpace as StateSpace
 from .models.stepper import Stepper as Stepper
 from .models.training_range import RangeWarning as RangeWarning
+from .preparation import prepare as prepare
 from .training.lightning_module import IntegratorModule as IntegratorModule
 from .training.optimizers import ExtendedKalman as ExtendedKalman
 from .training.optimizers import LeastSquares as LeastSquares

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TRAIN = [sys.executable, str(Path(__file__).parents[3] / "train.py"), "device=cpu"]
 LOG = ["data=file", "data.path=log.csv", "data.inputs=[u]", "data.outputs=[y]", "data.dt=4"]
-QUICK = ["fit.epochs=4", "fit.members=2", "fit.windows=[1,8]"]
+QUICK = ["model=etuni", "fit.epochs=4", "fit.members=2", "fit.windows=[1,8]"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def logs(_scratch):
 
 def test_from_a_file_to_a_prediction(run_task):
     split = ["data.rows=[0,200]", "data.validation.rows=[200,300]", "data.test.path=new.csv"]
-    metrics, folder = run_task("train", *LOG, *split, "fit.members=1", "fit.epochs=15")
+    metrics, folder = run_task("train", *LOG, *split, "fit.members=1", "fit.epochs=15", "model=etuni")
     assert metrics["rmse"] == metrics["validation_rmse"] and metrics["test_rmse"] < metrics["test_linear_rmse"] / 3
     tags = EventAccumulator(str(folder)).Reload().Tags()
     assert {"train/error", "train/window", "validation/free_run", "final/test_rmse"} <= set(tags["scalars"])
@@ -54,6 +54,14 @@ def test_a_linear_plant_gets_a_linear_model(run_task):
     pd.DataFrame({"u": u, "y": lfilter([0, 0.4], [1, -0.6], u)}).to_csv("log.csv", index=False)
     metrics, folder = run_task("train", *LOG, "fit.members=1")
     assert metrics["rmse"] < 1e-8 and tz.load(folder / "model.pt").settings["hidden"] == [0]
+
+
+def test_the_default_searches_and_reports(run_task):
+    metrics, folder = run_task("train", *LOG, "data.test.path=new.csv", "data.rows=[0,160]", "fit.members=1")
+    assert metrics["test_rmse"] < metrics["test_linear_rmse"] / 3
+    assert "chosen" in (folder / "report.txt").read_text()
+    _, folder = run_task("train", *LOG, "model=state_space", "model.states=2", "model.hidden=0")
+    assert tz.load(folder / "last.ckpt").states == 2
 
 
 def test_held_out_rows_must_be_held_out(run_task):

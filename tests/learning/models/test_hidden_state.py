@@ -151,6 +151,18 @@ def test_a_kalman_update_skips_a_missing_sensor():
     torch.testing.assert_close(found, (x + gain * (1 - H[0] @ x), P - gain[:, None] * (H[0] @ P)))
 
 
+@pytest.mark.parametrize("name", ["state space", "etuni"])
+def test_onnx_takes_the_same_step(name):
+    pytest.importorskip("onnxscript")
+    runtime, program = pytest.importorskip("onnxruntime"), MODELS[name]().float().export()
+    arguments = [torch.rand(5, *example.shape[1:]) for example in program.example_inputs[0]]
+    torch.onnx.export(program, f="step.onnx")
+    session = runtime.InferenceSession("step.onnx")
+    found = session.run(None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), arguments, strict=True)})
+    expected = program.module()(*arguments)
+    np.testing.assert_allclose(found[-1], expected[-1] if name == "state space" else expected, atol=1e-5)
+
+
 def test_a_state_space_model_saves_and_exports():
     model = MODELS["state space"]()
     model.save("model.pt")

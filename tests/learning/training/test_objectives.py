@@ -115,6 +115,8 @@ def test_the_evidence_prunes_what_the_data_do_not_need():
     for _ in range(20):
         w = torch.linalg.solve(X.T @ X / 400 + torch.diag(noise * precision), X.T @ y / 400)
         loss = float((X @ w - y).square().mean())
-        precision, noise = evidence.reestimate(precision, groups, w, X.T @ X / 400, loss, 400, noise)
+        precision, noise = evidence.Prior(groups).reestimate(
+            precision, w, X.T @ X / 400, *torch.tensor([loss, 400, noise], dtype=torch.float64)
+        )
     assert precision[0] == pytest.approx(1 / 4, rel=0.1) and precision[3] > 300
     assert noise * 400 == pytest.approx(0.25, rel=0.2)

@@ -19,12 +19,15 @@ from torchznn.experiments.runtime import workloads
 from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.runtime.schema import Settings
+from torchznn.learning.conclusion import conclude
 from torchznn.learning.data.recording import Recording
-from torchznn.learning.fitting import conclude, prepare
+from torchznn.learning.fitting import fit, prepare_resumed
 from torchznn.learning.models.base import NeuralIntegrator
 from torchznn.learning.models.model import Model
 from torchznn.learning.models.multistage import Instantaneous
+from torchznn.learning.models.one_step import ETUNI
 from torchznn.learning.models.prediction import Prediction, free_run_rmse
+from torchznn.learning.models.state_space import StateSpace
 from torchznn.learning.storage import load_model
 
 if TYPE_CHECKING:
@@ -73,6 +76,7 @@ class ModelSettings:
     integrating: bool | None
     ahead: int | None
     order: int | None
+    states: int | None
 
 
 @dataclass(kw_only=True)
@@ -88,6 +92,7 @@ class FitSettings:
     patience: int | None
     learning_rate: float | None
     batch_size: int | None
+    keep_glitches: bool
 
 
 @dataclass(kw_only=True)
@@ -130,14 +135,14 @@ def train_model(
     validation: Any = None,
     name: str | None = None,
     **settings: Any,
-) -> NeuralIntegrator:
+) -> Any:
     """`tz.fit` under `config.trainer`, with `config.fit`. It writes model.pt and last.ckpt, under `name` if given."""
     if name is not None:
         if config.resume is not None:
             raise InputError("resume continues one fit, and this experiment makes several; run it again without.")
         run = run.part(name)
     options = {**plain(config.fit), **settings}
-    training = prepare(data, model, validation, seed=config.seed, **options)
+    training = prepare_resumed(data, model, validation, config.resume, seed=config.seed, **options)
     # Lightning takes seconds to import, which bad input should not have to wait for.
     from torchznn.experiments.runtime.trainer import quiet_trainer
     from torchznn.learning.training.lightning_module import IntegratorModule
@@ -155,11 +160,14 @@ def train(config: TrainSettings, run: Run) -> Metrics:
     if not hasattr(config, "data") or not hasattr(config, "model"):
         raise InputError("Training needs a data set and a model, as data=file model=etuni.")
     kind = build(config.model)
-    if not (
-        isinstance(kind, functools.partial) and isinstance(kind.func, type) and issubclass(kind.func, NeuralIntegrator)
-    ):
-        raise InputError("train.py takes model=etuni, narmax, rknn, abnn or pcnn.")
-    return _on_plant(config, run, kind) if hasattr(config.data, "plant") else _on_files(config, run, kind)
+    chosen = kind.func if isinstance(kind, functools.partial) else None
+    if not (chosen is fit or (isinstance(chosen, type) and issubclass(chosen, NeuralIntegrator | StateSpace))):
+        raise InputError("train.py takes model=auto, etuni, narmax, rknn, abnn, pcnn or state_space.")
+    if not hasattr(config.data, "plant"):
+        return _on_files(config, run, kind)
+    if chosen is StateSpace:
+        raise InputError("A drawn plant has no hidden states; model=state_space needs data=file.")
+    return _on_plant(config, run, kind)
 
 
 def _paths(data: Mapping[str, Any]) -> list[str]:
@@ -210,7 +218,7 @@ def _show(run: Run, name: str, prediction: Prediction) -> None:
         warnings.warn(f"{name}: {note}", stacklevel=2)
 
 
-def _summary(model: NeuralIntegrator, seconds: float) -> Metrics:
+def _summary(model: Model, seconds: float) -> Metrics:
     report = model.report
     assert report is not None
     for note in report.notes:
@@ -240,11 +248,14 @@ def _on_files(config: TrainSettings, run: Run, kind: Any) -> Metrics:
     names = [name for name in data if (name == "validation" or name.startswith("test")) and _given(data[name])]
     sets = {name: _held_out(data, name, recordings, run) for name in names}
     start, begun = None if data["start"] is None else count(data["start"], "data.start"), time.perf_counter()
-    model = train_model(config, run, kind, recordings, sets.get("validation"))
+    named = None if kind.func is fit else kind.func
+    model = train_model(config, run, named, recordings, sets.get("validation"), **kind.keywords)
+    if run.primary:
+        run.path("report.txt").write_text(f"{model.report}\n", encoding="utf-8")
     metrics = _summary(model, time.perf_counter() - begun)
     for name, records in {"training": recordings, **sets}.items():
         if name.startswith("test"):
-            metrics |= _scored(model, run, name, records, start and max(start, model.history))
+            metrics |= _scored(model, run, name, records, start and max(start, model.least_history))
         else:
             _show(run, name, model.predict(records))
     return metrics
@@ -253,7 +264,8 @@ def _on_files(config: TrainSettings, run: Run, kind: Any) -> Metrics:
 def paper_form(kind: Any, plant: "Plant") -> NeuralIntegrator:
     """The model for a plant whose whole state is measured: one lag, unless its settings say otherwise."""
     given = {"hidden": _PAPER_NEURONS, "angles": plant.angles, **_given(getattr(kind, "keywords", None))}
-    return getattr(kind, "func", kind)(plant.outputs, plant.inputs, plant.dt, **given)
+    named = getattr(kind, "func", kind)
+    return (ETUNI if named is fit else named)(plant.outputs, plant.inputs, plant.dt, **given)
 
 
 def drawn(plant: "Plant", samples: int, steps: int, seed: int, run: Run) -> tuple[Tensor, ...]:

@@ -14,6 +14,8 @@ from torchznn.learning.data.recording import Recording
 # Steps that were measured from time stamps differ a little from file to file.
 _DT_TOLERANCE = 0.01
 _POOL = 16
+_STRETCHES = 4
+_LONGEST_HOLE = 50
 # Beside a row without outputs, a step that differs from dt by this share is a gap in time.
 _TIME_GAP = 0.25
 
@@ -79,6 +81,41 @@ class Windows:
         """The rows with all their outputs, in pieces that end at each hole."""
         known = self.y.isfinite().all(1)
         return self if known.all() else self.pieces(*stretches(known, self.lengths))
+
+    def without_long_holes(self) -> "Windows":
+        """In pieces that begin and end with a complete row, and end at each hole that a run should not cross."""
+        known = self.y.isfinite().all(1)
+        if known.all():
+            return self
+        firsts, lengths = stretches(known, self.lengths)
+        piece = torch.searchsorted(self.lengths.cumsum(0), firsts, right=True)
+        ends = firsts + lengths
+        apart = (firsts[1:] - ends[:-1] > _LONGEST_HOLE) | (piece[1:] != piece[:-1])
+        firsts, ends = torch.cat([firsts[:1], firsts[1:][apart]]), torch.cat([ends[:-1][apart], ends[-1:]])
+        return self.pieces(firsts, ends - firsts)
+
+    def lasting(self, rows: int) -> "Windows":
+        """The pieces of at least that many rows."""
+        kept = self.lengths >= rows
+        return self if kept.all() else self.pieces(self.firsts[kept], self.lengths[kept])
+
+    def excerpt(self, rows: int) -> "Windows":
+        """About that many rows, in long stretches from all over the data."""
+        if len(self.y) <= rows:
+            return self
+        length = min(self.typical_length(0), rows // _STRETCHES)
+        starts = self.starts(0, length, rows)
+        firsts = starts[:, 0].unique()
+        ends = self.lengths.cumsum(0)[torch.searchsorted(self.lengths.cumsum(0), firsts, right=True)]
+        # Stretches that overlapped would put held-out rows among the others.
+        ends = torch.minimum(ends, torch.cat([firsts[1:], ends[-1:]])).minimum(firsts + length)
+        long = 2 * (ends - firsts) >= length
+        return self.pieces(firsts[long], (ends - firsts)[long])
+
+    def output_spread(self) -> Tensor:
+        """The deviation of each output, or 1 where it has none."""
+        spread = self.complete().y.std(0)
+        return torch.where(spread > 0, spread, 1.0)
 
     @property
     def firsts(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The two loops behind every free run: a plain one in torch, and a fast one for one hidden layer on a CPU."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,25 +25,28 @@ def can_run_folded(*tensors: Tensor) -> bool:
 def run_folded(feedback: Tensor, readout: Tensor, drive: Tensor, past: Tensor, limits: Tensor | None = None) -> Tensor:
     """Iterate z = feedback·window + drive[k], y = readout·(tanh z[:h], z[h:]) on the CPU, without gradients.
 
-    `past` is (B, L, ny), `drive` (B, steps, h + ny) and the result (B, steps, ny). `drive` is overwritten. The loop
-    is in NumPy because its calls cost a third of torch's, and at these sizes the calls are all that there is.
+    `past` is (B, L, ny), `drive` (B, steps, h + ny) and the result (B, steps, ny). `drive` is overwritten. These and
+    the two matrices may all have one more dimension in front, for members with weights of their own. The loop is in
+    NumPy because its calls cost a third of torch's, and at these sizes the calls are all that there is.
     """
-    (batch, lags, outputs), steps = past.shape, drive.shape[1]
-    W, V, hidden = feedback.contiguous().numpy(), readout.contiguous().numpy(), readout.shape[1] - outputs
-    rows = np.empty((lags + steps, outputs, batch), W.dtype)
-    rows[:lags] = past.permute(1, 2, 0).numpy()
-    row_bytes = rows.strides[0]
-    windows = np.lib.stride_tricks.as_strided(rows, (steps, lags * outputs, batch), (row_bytes, *rows.strides[1:]))
+    *members, batch, lags, outputs = past.shape
+    steps, hidden = drive.shape[-2], readout.shape[-1] - outputs
+    W, V = feedback.contiguous().numpy(), readout.contiguous().numpy()
+    product: Any = np.matmul if members else np.ndarray.dot
+    rows = np.empty((*members, lags + steps, outputs, batch), W.dtype)
+    rows[..., :lags, :, :] = past.movedim(-3, -1).numpy()
+    by_time = np.moveaxis(rows, -3, 0)
+    windows = np.lib.stride_tricks.as_strided(by_time, (steps, *members, lags * outputs, batch), by_time.strides)
     bounds = [] if limits is None else list(limits[..., None].expand(-1, -1, batch).contiguous().numpy())
-    terms = drive.permute(1, 2, 0).contiguous().numpy()
+    terms = drive.movedim(-3, -1).movedim(-3, 0).contiguous().numpy()
     with np.errstate(all="ignore"):
-        for window, z, neurons, y in zip(windows, terms, terms[:, :hidden], rows[lags:], strict=True):
+        for window, z, neurons, y in zip(windows, terms, terms[..., :hidden, :], by_time[lags:], strict=True):
             if hidden:
-                z += W.dot(window)
+                z += product(W, window)
                 np.tanh(neurons, neurons)
-                V.dot(z, y)
+                product(V, z, y)
             else:
-                np.add(W.dot(window), z, y)
+                np.add(product(W, window), z, y)
             if bounds:
                 np.minimum(np.maximum(y, bounds[0], out=y), bounds[1], out=y)
-    return torch.from_numpy(rows[lags:]).permute(2, 0, 1)
+    return torch.from_numpy(rows[..., lags:, :, :]).movedim(-1, -3)

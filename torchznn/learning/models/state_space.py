@@ -69,7 +69,7 @@ class StateSpace(HiddenState, kind="state_space"):
         rows, columns = self.states + self.outputs, self.states + self.inputs + 1
         if self.hidden * (rows + columns) > MAX_WEIGHTS:
             raise InputError(f"hidden={hidden} gives more than the limit of {MAX_WEIGHTS:,} weights.")
-        usual_history = 2 * self.states + 2 + max(delays, default=0)
+        self.usual_history = 2 * self.states + 2 + max(delays, default=0)
         self.settings = {
             "outputs": self.outputs,
             "inputs": self.inputs,
@@ -78,7 +78,7 @@ class StateSpace(HiddenState, kind="state_space"):
             "states": self.states,
             "feedthrough": self.feedthrough,
             "delay": delays,
-            "history": usual_history if history is None else count(history, "history"),
+            "history": self.usual_history if history is None else count(history, "history"),
         }
         self.linear = not self.hidden
         self.limits = checked_limits(limits, self.outputs)

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from torchznn.learning.data.windows import Windows
-from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.model import Model
+from torchznn.learning.training.course import Training
 from torchznn.learning.training.evidence import correlation_time
-from torchznn.learning.training.schedule import Training
 from torchznn.learning.training.scoring import LONGEST_RUN
 
 #: The free-run error of each output, by the name of the data.
@@ -15,11 +14,16 @@ Errors = dict[str, Tensor]
 # An error below this share of an output's deviation counts as none.
 _EXACT = 1e-6
 _FEWEST_INDEPENDENT = 60
-# A glitch stands out from both its neighbours by this many of the output's large steps.
-_GLITCH = 5.0
+_FAILED = 1.2
 
 
-def needless(training: Training, baseline: NeuralIntegrator, rmse: Errors, linear: Errors) -> bool:
+def failed(training: Training, rmse: Tensor, linear: Tensor) -> bool:
+    """Whether the network, which holds a linear model, follows even its training data much worse than one."""
+    bound = _FAILED * linear.maximum(_EXACT * training.spread.cpu())
+    return bool(not rmse.isfinite().all() or (rmse > bound).all())
+
+
+def needless(training: Training, baseline: Model, rmse: Errors, linear: Errors) -> bool:
     """Whether the network is no better on the validation data or, without any, gains less than two neurons cost.
 
     A network always follows a little of the training noise. Akaike's criterion prices that at 2 for each weight.
@@ -39,23 +43,18 @@ def needless(training: Training, baseline: NeuralIntegrator, rmse: Errors, linea
     return gain * samples / correlation_time(power) < cost
 
 
-def notes_on(training: Training, model: NeuralIntegrator, rmse: Tensor, linear: Tensor) -> list[str]:
+def notes_on(training: Training, model: Model, rmse: Tensor, linear: Tensor) -> list[str]:
     records, notes = training.records, []
     if not training.finished:
         notes.append(f"Training was stopped at {training.progress:.0%}; this is the best model up to there.")
-    for name, delay in zip(records.input_names, model.settings["delay"], strict=True):
+    for name, delay in zip(records.input_names, model.dead_time, strict=True):
         if delay:
             notes.append(f"The input {name} acts after a dead time; the model skips its newest {delay} samples.")
     for i, name in enumerate(records.output_names):
         for limit in () if model.limits is None else model.limits[:, i]:
-            if model.output_range[0, i] <= limit <= model.output_range[1, i]:
+            if model.output_range is not None and model.output_range[0, i] <= limit <= model.output_range[1, i]:
                 notes.append(f"The output {name} is clamped at {limit:g}.")
-        if times := _glitches(records, i, float(rmse[i])):
-            notes.append(
-                f"Most of the error of {name} comes from {len(times)} lone samples, the first at t = {times[0]:g}. "
-                "If they are glitches, they spoil the fit; make them NaN or empty cells, and fit again."
-            )
-        elif rmse[i] > 0.9 * training.spread[i]:
+        if rmse[i] > 0.9 * training.spread[i]:
             notes.append(
                 f"The free run of {name} is no better than its mean. The plant may be chaotic or unstable, or an input "
                 "may be missing; trust this model over short times at most."
@@ -63,16 +62,3 @@ def notes_on(training: Training, model: NeuralIntegrator, rmse: Tensor, linear: 
         elif rmse[i] > max(1.1 * linear[i], _EXACT * training.spread[i]):
             notes.append(f"The linear model, model.report.baseline, simulates {name} better.")
     return notes
-
-
-def _glitches(records: Windows, output: int, rmse: float) -> list[float]:
-    """The times of the lone samples that the model misses, if they make up most of its error."""
-    y = records.y[:, output]
-    some = slice(None, None, 1 + len(y) // 50_000)
-    steps = (y[1:][some] - y[:-1][some]).abs()
-    # How far each sample lies outside the range of its two neighbours.
-    excess = y[1:-1].clamp(min=y[:-2].minimum(y[2:])).clamp_(max=y[:-2].maximum(y[2:])).sub_(y[1:-1]).abs_()
-    lone = (excess > _GLITCH * steps.kthvalue(int(0.95 * len(steps))).values) & records.past(2)[2:]
-    # A model that follows these samples, as after a pulse of an input, has far less error than they would make.
-    share = float(excess[lone].square().sum()) / max(len(y) * rmse**2, 1e-300)
-    return records.t[1:-1][lone].tolist() if 0.5 < share < 2 and 50 * lone.sum() < len(y) else []

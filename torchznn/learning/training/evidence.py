@@ -8,6 +8,10 @@ from torchznn.learning.models.regressors import FREE
 _LINEAR_PRECISION, _HIDDEN_PRECISIONS = 0.01, (0.003, 3.0)
 _LARGEST_CHANGE = 3.0
 _PRECISIONS = (1e-6, 1e6)
+_JITTER = 1e-12
+_ANCHOR_RIDGE, _HIDDEN_RIDGE = 1e-3, 1.0
+#: A warm start begins as if the old model were this many independent samples.
+ANCHOR_PRECISION = 10.0
 
 
 def first_precision(hidden: Tensor, groups: Tensor, samples: int) -> Tensor:
@@ -20,35 +24,95 @@ def first_precision(hidden: Tensor, groups: Tensor, samples: int) -> Tensor:
     return (firm * hidden.double() + _LINEAR_PRECISION * (~hidden).double()) * (groups != FREE)
 
 
-def correlation_time(power: Tensor) -> float:
-    """1 + 2Σρ up to the first zero of the autocorrelation ρ, from a power spectrum padded to twice its length."""
-    covariance = torch.fft.irfft(power)[: len(power) - 1]
-    if not covariance[0] > 0:
-        return 1.0
-    return float(2 * (covariance * (covariance > 0).cumprod(0)).sum() / covariance[0] - 1)
+def correlation_time(power: Tensor) -> Tensor:
+    """1 + 2Σρ up to the first zero of the autocorrelation ρ, from power spectra padded to twice their length."""
+    covariance = torch.fft.irfft(power)[..., : power.shape[-1] - 1]
+    time = 2 * (covariance * (covariance > 0).cumprod(-1)).sum(-1) / covariance[..., 0] - 1
+    return torch.where(covariance[..., 0] > 0, time, 1.0)
 
 
-def reestimate(
-    precision: Tensor, groups: Tensor, weights: Tensor, curvature: Tensor, loss: float, samples: float, noise: float
-) -> tuple[Tensor, float]:
-    """The next precisions α = γ/‖w‖² of the groups, and the next `noise`; a weight's penalty is noise·α·w².
+class Prior:
+    """A Gaussian belief about the weights w (..., P), whose precisions α (..., P) are equal within each group.
 
-    Args:
-        precision: α for each weight, 0 for a free one.
-        groups: the group of each weight.
-        weights: their values.
-        curvature: the mean of JᵀJ.
-        loss: the mean squared error.
-        samples: the number of independent errors.
-        noise: the errors' variance over that number.
+    Its penalty on a mean squared error is noise·α·w², where `noise` is the errors' variance over their number.
     """
-    matrix = curvature + torch.diag(noise * precision + 1e-12 * curvature.diagonal() + 1e-300)
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    if failed:
-        return precision, noise
-    # γ: how far the data, and not the penalty, determine each weight.
-    determined = (1 - noise * precision * torch.cholesky_inverse(factor).diagonal()).clamp(0, 1) * (groups != FREE)
-    same = (groups[:, None] == groups.unique()).to(weights.dtype)
-    wanted = same @ ((determined @ same) / (weights.square() @ same).clamp_min(1e-300))
-    bounded = wanted.clamp(precision / _LARGEST_CHANGE, precision * _LARGEST_CHANGE).clamp(*_PRECISIONS)
-    return bounded * (groups != FREE), loss / max(samples - float(determined.sum()), samples / 2)
+
+    #: The steps between two estimates of α, and before the first: until the neurons have grown from 0, the data seem
+    #: to say nothing about them.
+    period, wait = 3, 6
+
+    def __init__(self, groups: Tensor) -> None:
+        self.groups = groups
+        self.membership = (groups[:, None] == groups.unique()).double()
+
+    def cost(self, weights: Tensor, strength: Tensor) -> Tensor:
+        """The penalty, for `strength` = noise·α."""
+        return (self.offset(weights) * self.gradient(weights, strength)).sum(-1)
+
+    def offset(self, weights: Tensor) -> Tensor:
+        """The weights less their most probable values."""
+        return weights
+
+    def gradient(self, weights: Tensor, strength: Tensor) -> Tensor:
+        """Half the penalty's gradient."""
+        return strength * weights
+
+    def curvature(self, strength: Tensor) -> Tensor:
+        """Half the penalty's Hessian."""
+        return torch.diag_embed(strength)
+
+    def reestimate(
+        self, precision: Tensor, weights: Tensor, curvature: Tensor, loss: Tensor, samples: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The next precisions α = γ/‖w‖² of the groups, and the next noise.
+
+        Args:
+            precision: α for each weight, 0 for a free one.
+            weights: their values.
+            curvature: the mean of JᵀJ.
+            loss: the mean squared error.
+            samples: the number of independent errors.
+            noise: the errors' variance over that number.
+        """
+        penalty, penalized = self.curvature(noise[..., None] * precision), self.groups != FREE
+        matrix = curvature + penalty
+        matrix.diagonal(0, -2, -1).mul_(1 + _JITTER).add_(1e-300)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        good = (failed == 0) & loss.isfinite()
+        factor = torch.where(
+            good[..., None, None], factor, torch.eye(len(self.groups), dtype=factor.dtype, device=factor.device)
+        )
+        # γ: how far the data, and not the penalty, determine the weights of each group.
+        determined = (1 - (penalty * torch.cholesky_inverse(factor)).sum(-1)) * penalized @ self.membership
+        determined = determined.clamp_min(0)
+        squares = self.offset(weights) * self.gradient(weights, torch.ones_like(precision)) @ self.membership
+        wanted = determined / squares.clamp_min(1e-300) @ self.membership.T
+        bounded = wanted.clamp(precision / _LARGEST_CHANGE, precision * _LARGEST_CHANGE).clamp(*_PRECISIONS)
+        left = (samples - determined.sum(-1)).maximum(samples / 2)
+        return torch.where(good[..., None], bounded * penalized, precision), torch.where(good, loss / left, noise)
+
+
+class Anchor(Prior):
+    """The belief that a model still does what it did with the weights `center`.
+
+    `metric` (P, P) is the mean of JᵀJ over the model's whole range, so that a change is priced by its effect.
+    The `hidden` weights, in which the model is not linear, cost more.
+    """
+
+    period, wait = 1, 0
+
+    def __init__(self, center: Tensor, metric: Tensor, hidden: Tensor) -> None:
+        super().__init__(torch.zeros(len(metric), dtype=torch.long, device=metric.device))
+        self.center, self.metric = center, metric.clone()
+        # Without this, a large step along which the outputs do not change to first order would be free.
+        diagonal = self.metric.diagonal()
+        diagonal += torch.where(hidden, _HIDDEN_RIDGE, _ANCHOR_RIDGE) * (diagonal + diagonal.median())
+
+    def offset(self, weights: Tensor) -> Tensor:
+        return weights - self.center
+
+    def gradient(self, weights: Tensor, strength: Tensor) -> Tensor:
+        return strength * (self.offset(weights) @ self.metric)
+
+    def curvature(self, strength: Tensor) -> Tensor:
+        return strength[..., None] * self.metric

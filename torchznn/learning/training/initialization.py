@@ -7,6 +7,7 @@ from torchznn.core.errors import InputError
 from torchznn.learning.data.windows import Windows
 from torchznn.learning.models.base import NeuralIntegrator
 from torchznn.learning.models.regressors import with_one
+from torchznn.learning.models.stepper import Stepper
 from torchznn.learning.training.objectives import Direct, Field
 from torchznn.learning.training.optimizers import gram
 
@@ -24,8 +25,8 @@ def balanced(errors: Tensor, spread: Tensor) -> Tensor:
     return shares.clamp_min(shares.max() / _LARGEST_IMBALANCE).clamp_min(1e-12) * spread
 
 
-def require_information(records: Windows, history: int, needed: int) -> None:
-    """Raise if the data are too few, or if a channel never changes."""
+def require_information(records: Windows, history: int, needed: int, changing: bool = True) -> None:
+    """Raise if the data are too few or, with `changing`, if a channel never changes."""
     if (rows := int(records.usable(history).sum())) < needed:
         raise InputError(
             f"There is too little data: {rows} usable samples, and this model needs at least {needed}. The first "
@@ -34,7 +35,7 @@ def require_information(records: Windows, history: int, needed: int) -> None:
         )
     for role, values, names in (("output", records.y, records.output_names), ("input", records.u, records.input_names)):
         for name, low, high in zip(names, values.amin(0), values.amax(0), strict=True):
-            if high - low <= 1e-13 * high.abs():
+            if changing and high - low <= 1e-13 * high.abs():
                 raise InputError(
                     f"The {role} {name} is constant at {high + 0.0:g}, so nothing can be learned about it. "
                     "Leave it out, or record data in which it changes."
@@ -50,6 +51,14 @@ def require_late_changes(records: Windows, model: NeuralIntegrator) -> None:
                 f"The input {name} changes only within the first {first + 1} rows, which just start the model, so "
                 f"its effect cannot be learned. If the plant was at rest, repeat the first row {model.history} times."
             )
+
+
+def set_ranges(model: Stepper, records: Windows, widen: bool) -> None:
+    """Give the model the training range of these records, and with `widen` its old one too."""
+    records = records.complete()
+    for name, values in (("output_range", records.y), ("input_range", records.u)):
+        values = torch.cat([values, getattr(model, name)]) if widen else values
+        setattr(model, name, torch.stack([values.amin(0), values.amax(0)]))
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike
 from torchznn.learning.models.file_format import KEY
 from torchznn.learning.storage import read_checkpoint
-from torchznn.learning.training.schedule import State, Training
+from torchznn.learning.training.course import Training
 
 _STATE = "torchznn_training"
 
@@ -19,7 +19,8 @@ class IntegratorModule(lightning.LightningModule):
     """A fit as a LightningModule, which brings its own data and stops the Trainer when it has finished.
 
     Each process takes a share of the windows and all sums are reduced, so several processes take the steps of one.
-    A checkpoint resumes the fit exactly, and `tz.load` reads the best model so far from it.
+    A checkpoint resumes the fit exactly, and `tz.load` reads the best model so far from it. With validation data,
+    each epoch logs that model's error as "validation/free_run", for `EarlyStopping` and `ModelCheckpoint`.
 
     Args:
         training: the fit, from `tz.learning.prepare`.
@@ -36,6 +37,9 @@ class IntegratorModule(lightning.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.course, self.model = training, training.model
+        if training.validation is None:
+            # Lightning looks for an override to decide whether there is a validation loop.
+            self.validation_step = self.val_dataloader = None  # type: ignore[assignment, method-assign]
 
     @property
     def progress(self) -> float:
@@ -43,7 +47,7 @@ class IntegratorModule(lightning.LightningModule):
 
     def run(self, trainer: lightning.Trainer, resume: PathLike | None = None) -> None:
         """`trainer.fit`, with a clear message for a checkpoint that cannot be resumed."""
-        device = self.model.scale.device
+        device = self.model.placement()[1]
         if resume is not None:
             self.on_load_checkpoint(content := read_checkpoint(resume))
             self.load_state_dict(content["state_dict"])
@@ -65,15 +69,17 @@ class IntegratorModule(lightning.LightningModule):
         }
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.course.options.build(self.course.weights)
+        return self.course.build_optimizer()
 
     def train_dataloader(self) -> list[int]:
         return [0]
 
+    def val_dataloader(self) -> list[int]:
+        return [0]
+
     def on_fit_start(self) -> None:
-        course = self.course
         self.model.double()
-        course.place(course.records, course.validation, self.model.scale.device)
+        self.course.place(self.model.placement()[1])
 
     def on_train_start(self) -> None:
         self.on_fit_start()
@@ -89,6 +95,10 @@ class IntegratorModule(lightning.LightningModule):
         self.log_dict({name: float(value) for name, value in metrics.items()})
         self.trainer.should_stop |= self.course.finished
 
+    def validation_step(self, *_: Any) -> None:
+        # Every process has all the validation data, and so the same value.
+        self.log("validation/free_run", self.course.validation_error(), batch_size=1, sync_dist=True)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[KEY] = self.course.result().pack()
         checkpoint[_STATE] = {"identity": self._identity(), "state": vars(self.course.state)}
@@ -101,11 +111,11 @@ class IntegratorModule(lightning.LightningModule):
         stored, own = checkpoint[_STATE]["identity"], self._identity()
         if changed := [name for name in stored if stored[name] != own.get(name)]:
             raise InputError(f"The checkpoint was written with other {', '.join(changed)}; resume with the same.")
-        self.course.state = State(**checkpoint[_STATE]["state"])
+        self.course.restore(checkpoint[_STATE]["state"])
 
     def get_extra_state(self) -> dict[str, Any]:
         # A spawned process hands back the state dict and nothing else.
         return vars(self.course.state)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.course.state = State(**state)
+        self.course.restore(state)

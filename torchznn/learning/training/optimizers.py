@@ -19,12 +19,12 @@ _LEAST_DAMPING = 1e-20
 
 
 def gram(matrix: Tensor) -> Tensor:
-    """MᵀM. NumPy knows that it is symmetric and does half of torch's arithmetic."""
+    """MᵀM, also for a batch. NumPy knows that it is symmetric and does half of torch's arithmetic."""
     # NumPy has threads of its own, which would wait for the same cores as torch's.
     if matrix.device.type != "cpu" or torch.get_num_threads() > 1:
-        return matrix.T @ matrix
+        return matrix.mT @ matrix
     array = matrix.numpy(force=True)
-    return torch.from_numpy(array.T @ array)
+    return torch.from_numpy(array.swapaxes(-1, -2) @ array)
 
 
 @torch.no_grad()

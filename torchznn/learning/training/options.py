@@ -34,6 +34,7 @@ class Options:
     learning_rate: float = 0.02
     batch_size: int = 64
     warm_start: bool = False
+    keep_glitches: bool = False
     field: Field | None = None
 
     def __post_init__(self) -> None:

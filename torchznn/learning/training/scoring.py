@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchznn.learning.data.windows import Windows
-from torchznn.learning.models.base import NeuralIntegrator
+from torchznn.learning.models.prediction import free_run_rmse
+from torchznn.learning.models.stepper import Stepper
 
 LONGEST_RUN = 4096
 _ROWS, _SHORT_RUN = 2**16, 32
@@ -14,7 +15,7 @@ _ROWS, _SHORT_RUN = 2**16, 32
 LOST = 0.7
 
 
-def free_run(model: NeuralIntegrator, records: Windows, spread: Tensor, longest: int = LONGEST_RUN) -> float:
+def free_run(model: Stepper, records: Windows, spread: Tensor, longest: int = LONGEST_RUN) -> float:
     """The RMS error as a share of `spread`, over runs that cover the records evenly; infinite after an overflow."""
     length = min(records.typical_length(model.history), longest)
     rows = min(int(records.usable(model.history).sum()), _ROWS)
@@ -23,7 +24,9 @@ def free_run(model: NeuralIntegrator, records: Windows, spread: Tensor, longest:
     return float((errors.square().mean(2).sum() / batch.mask.sum()).sqrt().nan_to_num(math.inf, math.inf))
 
 
-def score(model: NeuralIntegrator, records: Windows, spread: Tensor) -> float:
+def score(model: Stepper, records: Windows, spread: Tensor) -> float:
     """`free_run`, except that models whose run is lost are ranked, behind all others, by short runs."""
+    if model.hidden_state:
+        return float((free_run_rmse(model, records) / spread).square().mean().sqrt())
     error = free_run(model, records, spread)
     return error if error < LOST else LOST + free_run(model, records, spread, _SHORT_RUN)

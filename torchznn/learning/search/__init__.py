@@ -1,0 +1,1 @@
+"""The choice of a model by its free run on held-out rows."""

@@ -1,0 +1,1 @@
+"""Training by multiple shooting, for models whose states are not measured."""

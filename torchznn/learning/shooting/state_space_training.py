@@ -1,0 +1,154 @@
+"""The last part of a `StateSpace`'s fit: on all rows, from the time scale that was chosen down to the log's own."""
+
+import copy
+import dataclasses
+import statistics
+
+import torch
+
+from torchznn.core.errors import InputError
+from torchznn.learning.data.windows import Windows
+from torchznn.learning.models.state_space import StateSpace
+from torchznn.learning.shooting import state_space_fit
+from torchznn.learning.shooting.course import ShootingTraining, State
+from torchznn.learning.shooting.network import Network
+from torchznn.learning.shooting.problem import Iterate, Shooting
+from torchznn.learning.shooting.series import Series
+from torchznn.learning.shooting.stages import Members, Stage, begin, end, fitted_firsts
+from torchznn.learning.shooting.state_space_fit import SCALE_RATIO
+from torchznn.learning.training.evidence import ANCHOR_PRECISION
+from torchznn.learning.training.initialization import set_ranges
+from torchznn.learning.training.options import Options
+
+#: The most steps of a window, on the time scale that a model was chosen on and on any.
+WINDOW, LONGEST_WINDOW = 1024, 16_384
+_EPOCHS, _REFINING_EPOCHS, _WARM_EPOCHS = 40, 8, 20
+# The estimated seconds that the first stage may take on one thread, and each later one.
+_SECONDS, _REFINING_SECONDS = 10.0, 3.0
+_FEWEST_EPOCHS = 3
+_MOST_ROWS, _MOST_COARSE_ROWS = 2**17, 4000
+# A member whose free run is more than this many times the median is left out of the mean.
+_UNSOUND = 2.0
+
+
+def stage_on(factor: int, chosen: int, rows: int, epochs: int) -> Stage:
+    """A stage on the time scale `factor`, whose windows last as long as they did on the `chosen` one."""
+    return Stage(factor, min(WINDOW * chosen // factor, LONGEST_WINDOW), rows, epochs)
+
+
+class StateSpaceTraining(ShootingTraining):
+    """`template` has the model's units, limits and dead times. With `single`, only the best member is kept."""
+
+    model: StateSpace
+
+    def __init__(
+        self,
+        template: StateSpace,
+        network: Network,
+        members: Members,
+        records: Windows,
+        validation: Windows | None,
+        options: Options,
+        single: bool,
+    ) -> None:
+        super().__init__(records, validation, options, records.y.dtype)
+        self.model = copy.deepcopy(template).to(records.y.device, torch.float64).requires_grad_()
+        self.network, self.single, self.scale = network, single, members.factor
+        self.state = State(vars(members))
+        self.place(records.y.device)
+        self.stages = self._stages(len(members.weights))
+
+    @staticmethod
+    @torch.no_grad()
+    def warm(model: StateSpace, records: Windows, validation: Windows | None, options: Options) -> "StateSpaceTraining":
+        """The fit that goes on from a fitted model."""
+        records.require_fit(model)
+        if len(records.y) <= model.history:
+            raise InputError(f"The data need more than {model.history} rows.")
+        dtype, template = model.A.dtype, copy.deepcopy(model).to(records.y.device, torch.float64)
+        network, members = state_space_fit.members_of(template, 0)
+        members.precision += ANCHOR_PRECISION * options.regularize
+        training = StateSpaceTraining(template, network, members, records, validation, options, True)
+        training.dtype = dtype
+        training.rehearse()
+        set_ranges(training.model, training.records, True)
+        return training
+
+    def _stages(self, members: int) -> list[Stage]:
+        options, stages, factor = self.options, [], self.scale
+        rows = options.rows or self.series.y.numel()
+        if options.warm_start:
+            return [stage_on(1, 1, rows, options.epochs or _WARM_EPOCHS)]
+        while factor:
+            most, seconds = (_EPOCHS, _SECONDS) if factor == self.scale else (_REFINING_EPOCHS, _REFINING_SECONDS)
+            stage = stage_on(factor, self.scale, rows if factor == self.scale else 2 * rows, most)
+            each = self.network.seconds(members, len(self.series.y) // factor, stage.length, stage.rows)
+            stages.append(stage._replace(epochs=options.epochs or max(min(most, int(seconds / each)), _FEWEST_EPOCHS)))
+            # From the second refinement on, little changes.
+            factor = factor // SCALE_RATIO if factor == self.scale else int(factor > 1)
+        return stages
+
+    def series_of(self, records: Windows) -> Series:
+        most = max(_MOST_ROWS, _MOST_COARSE_ROWS * self.scale)
+        return state_space_fit.series_for(self.model, records.lasting(2 * self.scale).excerpt(most))
+
+    def place(self, device: torch.device) -> None:
+        super().place(device)
+        self.network = dataclasses.replace(self.network, device=device)
+
+    def dynamics(self) -> Network:
+        return self.network
+
+    def _started(self, members: Members) -> Members:
+        """With a first state for each piece, where the members come from other data."""
+        if members.starts.shape[1] == len(self.series.lengths):
+            return members
+        series = self.series.coarser(members.factor)
+        starts = fitted_firsts(self.network, members.weights, series, series.pieces(), None)
+        return dataclasses.replace(members, starts=starts)
+
+    def entering(self, members: Members, stage: Stage) -> Members:
+        if not self.options.regularize:
+            members = dataclasses.replace(members, precision=0 * members.precision)
+        return state_space_fit.refined(self.network, self._started(members), self.series, stage.factor)
+
+    def first_iterate(self, problem: Shooting, series: Series, members: Members) -> Iterate:
+        if not self.options.warm_start:
+            return begin(problem, series, members)
+        # The old model knows where its states usually are, which a few new rows cannot tell.
+        guess = self.model.statistics.mean[: self.network.states].expand(1, len(problem.tiles), -1)
+        firsts = fitted_firsts(self.network, members.weights, series, problem.tiles, guess)
+        return problem.start(members.weights, firsts, members.precision)
+
+    def members_after(self, problem: Shooting, members: Members, iterate: Iterate) -> Members:
+        return end(problem, self.series.coarser(members.factor), members, iterate)
+
+    def _judged(self, members: Members) -> tuple[Members, torch.Tensor]:
+        """The members on the log's own samples, and the errors (M,) of their free runs."""
+        fine = state_space_fit.refined(self.network, self._started(members), self.series, 1)
+        squares = state_space_fit.mean_square_errors(self.network, fine, self.series, self.series.trains)
+        return fine, (squares.clamp_min(1e-300).log().mean(1) / 2).exp()
+
+    def stage_ended(self, members: Members) -> dict[str, float]:
+        state, (fine, errors) = self.state, self._judged(members)
+        if state.best is not None and state.best_errors is not None:
+            better = errors < state.best_errors
+            for name in ("weights", "precision", "starts"):
+                new, old = getattr(fine, name), state.best[name]
+                setattr(fine, name, torch.where(better.view(-1, *[1] * (new.ndim - 1)), new, old))
+            errors = errors.minimum(state.best_errors)
+        state.best, state.best_errors = vars(fine), errors
+        return {"train/free_run": float(errors.median())}
+
+    def best_model(self) -> StateSpace:
+        state = self.state
+        if state.best is not None and state.best_errors is not None:
+            members, errors = Members(**state.best), state.best_errors
+        else:
+            members, errors = self._judged(self.members())
+        bound = _UNSOUND * statistics.median_low(errors.tolist())
+        members = members.select([int(errors.argmin())] if self.single else errors <= bound)
+        model = state_space_fit.assembled(self.model, self.network, members, self.series, self.scale)
+        if self.options.warm_start:
+            model.settings, model.statistics = dict(self.model.settings), copy.deepcopy(self.model.statistics)
+        return model
