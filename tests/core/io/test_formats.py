@@ -109,7 +109,7 @@ def test_a_workbook_with_titles_stamps_and_sheets():
     for time in ["when", "clock", "elapsed", ["day", "clock"]]:
         with pytest.warns(UserWarning, match="the first is row 7"):
             data = read("log.xlsx", time, sheet="run 2")
-        assert data.dt == 0.5 and data.y[:, 0].tolist() == [20, 20.1, 20.2]
+        assert data.dt == 0.5 and data.pieces()[0].y[:, 0].tolist() == [20, 20.1, 20.2]
     assert len(read("log.xlsx", "when", sheet=1, header=2, rows=(0, 3))) == 3
     with pytest.raises(tz.InputError, match="sheet= picks one of 'Sheet', 'run 2'"):
         read("log.xlsx")

@@ -206,3 +206,24 @@ def test_limits():
         read_table("huge.csv")
     with pytest.raises(tz.InputError, match="the limit is 20,000"):
         read_table(write("1," * 20_001))
+
+
+def test_a_variable_comes_before_a_field_of_its_name():
+    io.savemat("log.mat", {"y": [1, 2, 3], "old": {"y": [4, 5, 6], "u": [[1, 7], [2, 8], [3, 9]]}})
+    assert read_table("log.mat").numbers(["y", "u[1]"]).tolist() == [[1, 7], [2, 8], [3, 9]]
+
+
+def test_an_index_that_skips_rows_is_a_column():
+    assert read_table(pd.DataFrame({"y": [1, 2, 3]}).iloc[::2]).numbers("index").tolist() == [[0], [2]]
+
+
+def test_remarks_beside_a_sheets_table():
+    rows = [["t", "y"], [0, 1], [1, 2, None, "gain", 3], [2, 4], [3, 5]]
+    pd.DataFrame(rows).to_excel("log.xlsx", header=False, index=False)
+    assert read_table("log.xlsx").numbers("y").tolist() == [[1], [2], [4], [5]]
+
+
+def test_waypoints_take_the_settings_of_a_table():
+    write("Weg für den Arm\nt;x;y\n0;1.200;0\n1;1.500;0,5\n".encode("cp1252"))
+    path = tz.control.arm.Waypoints.read("data.csv", sep=";", decimal=",", header=1, encoding="cp1252")
+    assert path(1.0).tolist() == [1500, 0.5]

@@ -45,7 +45,9 @@ def test_counts_of_words_that_agree_by_chance():
 
 
 def test_a_separator_in_a_name_is_pointed_out():
-    assert "more names than" in read(TABLE.replace("pump", "pump, inlet"), "inlet").notes[0]
+    assert "more names than" in read(TABLE.replace("pump", "pump,inlet"), "inlet").notes[0]
+    with pytest.raises(tz.InputError, match="put quotes around names"):
+        read(TABLE.replace("pump", "pump, inlet"), "inlet")
 
 
 @seeded
@@ -260,3 +262,90 @@ def test_whole_thousands_need_the_decimal_mark():
     with pytest.raises(tz.InputError, match="or give decimal="):
         read(text)
     assert [read(text, decimal=mark).y[0] for mark in ".,"] == [1200, 1.2]
+
+
+LEVELS = [20.5 + k for k in range(8)]
+
+
+def log(head, row, foot=""):
+    return f"{head}\n" + "".join(row.format(k=k, n=k + 1, y=y) + "\n" for k, y in enumerate(LEVELS)) + foot
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        log('"pump" "level" "flow"', '"{n}" 2 {y} 7'),
+        log('"pump"\t"level"\t"flow"', '"{n}"\t2\t{y}\t7'),
+        log("  pump level flow", "{n}    2  {y}    7"),
+        pd.DataFrame({"pump": 2, "level": LEVELS, "net flow": 7}).to_string() + "\n",
+        log("time\t\tpump\tlevel\tflow", "{k}\t2\t{y}\t7"),
+        log("date,pump,level", "########,2,{y}"),
+    ],
+)
+def test_each_name_stands_above_its_column(text):
+    data = read(text, inputs="pump")
+    assert data.y[:, 0].tolist() == LEVELS and data.u.unique().tolist() == [2] and not data.notes
+
+
+@pytest.mark.parametrize(("head", "row"), [('"time","level"', '"{k}","{y}","7"'), ("time level", "{k} {y} 7")])
+def test_a_missing_last_name_is_not_taken_for_row_labels(head, row):
+    with pytest.raises(tz.InputError, match="one name for each"):
+        read(log(head, row))
+
+
+def test_the_header_of_a_series_is_no_data():
+    assert read(pd.Series(LEVELS).to_csv(), 1).y[:, 0].tolist() == LEVELS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        log("n,pump,level", "{k},2,{y}", ",16,192\n"),
+        log("n,pump,level", "{k},2,{y}", ",2,24\n,0,2.4\n"),
+        log("n,pump,level", "{k},2,{y}", "Mean,2,24\n,0,2.4\n"),
+        log(",n,pump,level", ",{k},2,{y}", ",Mean,2,24\n"),
+        log(",n,pump,level", ",{k},2,{y}", "Mean,,2,24\n"),
+        log("tag,pump,level", "run,2,{y}", "Total,16,192\n"),
+        log("pump,level", "2,{y}", "16,192\n"),
+    ],
+)
+def test_totals_are_no_data(text):
+    data = read(text, inputs="pump")
+    assert data.y[:, 0].tolist() == LEVELS and "left out" in data.notes[0]
+
+
+def test_what_looks_like_a_total_can_be_kept():
+    assert len(read(log("n,pump,level", "{k},2,{y}", ",2,24\n"), rows=(0, 9))) == 9
+    assert len(read("level\n" + "0\n" * 7 + "1\n1\n")) == 9
+
+
+def test_a_word_above_the_numbers_is_reported():
+    assert "taken for data" in read(log("n,pump,level\nmax,2,27.5", "{k},2,{y}")).notes[0]
+
+
+@pytest.mark.parametrize("name", ["SamplesPerSecond", "samples_per_sec", "sampFs", "fsADC", "Fs2"])
+def test_other_names_of_a_rate(name):
+    with pytest.raises(tz.InputError, match="sampling rate"):
+        read(log(f"{name},level", "100,{y}"), dt=name)
+
+
+@pytest.mark.parametrize("name", ["generated_dt", "Ts_100Hz", "integrate_step"])
+def test_a_steps_name_may_hold_a_rates(name):
+    assert read(log(f"{name},level", "0.01,{y}"), dt=name).dt == 0.01
+
+
+@pytest.mark.parametrize("options", [{"dt": 1}, {"time": "t", "dt": None}, {"time": "t", "dt": 2}])
+def test_rows_with_empty_outputs_are_forecast(options):
+    # y[k + 1] = y[k] + u[k] dt, with the outputs of 10 to 15 and from 30 on left empty.
+    text = "t,pump,level\n" + "".join(f"{k},1,{k if k < 10 or 16 <= k < 30 else ''}\n" for k in range(40))
+    data = read(text, inputs="pump", **options)
+    times = list(range(0, 40, int(data.dt)))
+    assert data.t.tolist() == times and data.u.unique().tolist() == [1]
+    assert data.y[:, 0].isnan().tolist() == [10 <= k < 16 or k >= 30 for k in times]
+    prediction = tz.ETUNI(outputs=1, inputs=1, hidden=0, dt=data.dt).predict(data)
+    assert prediction.t.tolist() == times and prediction.y[-1].isfinite().all()
+
+
+def test_times_alone_are_rows_to_forecast():
+    data = read("t,level\n0,1\n1,2\n2,3\n3,\n4,\n", time="t")
+    assert tz.ETUNI(outputs=1, hidden=0).predict(data).t.tolist() == [0, 1, 2, 3, 4]

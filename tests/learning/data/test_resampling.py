@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.interpolate import PchipInterpolator
 
 import torchznn as tz
 
@@ -42,6 +43,39 @@ def test_an_input_that_moves_in_steps_stays_as_applied():
 
 
 def test_nothing_is_filtered_across_a_gap():
-    y = np.repeat([1.0, np.nan, 5.0, np.nan, 7.0], [100, 1, 100, 1, 3])
+    y = np.repeat([1.0, np.nan, 5.0, np.nan, 7.0], [100, 10, 100, 10, 3])
     pieces = read(np.arange(len(y)), 1.0, y, 10).pieces()
     assert [piece.y.unique().tolist() for piece in pieces] == [[1], [5], [7]]
+
+
+def test_scattered_empty_cells_let_no_hum_through():
+    t = np.arange(20_000) / 1000
+    y = np.sin(2 * np.pi * 49.9 * t)
+    y[3::7] = np.nan
+    data = read(t, 0 * t, y, 0.1)
+    assert len(data) == 200 and data.y.abs().max() < 0.01 and "interpolated" in data.notes[-1]
+
+
+def test_a_hum_just_too_fast_to_keep_is_not_amplified_at_the_ends():
+    t = np.arange(20_000) / 1000
+    assert read(t, 0 * t, np.sin(2 * np.pi * 5.5 * t), 0.1).y.abs().max() < 1.01
+
+
+@seeded
+@given(st.lists(st.integers(1, 12), max_size=6), st.sampled_from([1.0, 3.0]), st.integers(0, 99))
+def test_each_piece_is_resampled_as_it_is_alone(sizes, dt, seed):
+    random = np.random.default_rng(seed)
+    times = [100 * i + np.cumsum(random.uniform(0.9, 1.1, size)) for i, size in enumerate([40, *sizes, 40])]
+    parts = [(t, *random.normal(size=(2, len(t)))) for t in times]
+    pieces = read(*np.hstack(parts), dt).pieces()
+    for piece, (t, u, y) in zip(pieces, parts, strict=True):
+        grid = np.arange(t[0], t[-1] + 1e-3 * dt, dt)
+        assert piece.t.numpy() == pytest.approx(grid)
+        if dt == 1 and len(t) > 1:
+            assert piece.y[:, 0].numpy() == pytest.approx(PchipInterpolator(t, y)(grid.clip(max=t[-1])))
+            instants = grid[:, None] + np.linspace(0, dt, 4000)
+            held = u[np.searchsorted(t, instants + 1e-9) - 1]
+            assert piece.u[:, 0].numpy() == pytest.approx(held.mean(1), abs=5e-3)
+        elif len(t) == 40:
+            alone = read(t, u, y, dt).to_pandas().to_numpy()
+            assert piece.to_pandas().to_numpy() == pytest.approx(alone, abs=0.1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchznn.control.arm.geometry import poses
 from torchznn.control.arm.reading import read_waypoints
 from torchznn.core.errors import InputError
+from torchznn.core.io.dialect import Dialect
 from torchznn.core.io.files import PathLike
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.sampled import Sampled
@@ -124,9 +125,29 @@ class Waypoints(Signal):
         keep(self, "slopes", torch.cat([shift, _limit(slopes[..., 3:], chords[..., 3:])], -1))
 
     @classmethod
-    def read(cls, path: PathLike, duration: float = 10.0) -> "Waypoints":
-        """The path through the rows of a table. Without a column of times they are spread evenly over `duration`."""
-        return cls(*read_waypoints(path, duration))
+    def read(
+        cls,
+        path: PathLike,
+        duration: float = 10.0,
+        *,
+        sep: str | None = None,
+        decimal: str | None = None,
+        header: int | str | None = "infer",
+        encoding: str | None = None,
+        sheet: int | str | None = None,
+    ) -> "Waypoints":
+        """The path through the rows of a table.
+
+        Args:
+            path: the file, of any format that `Recording.read` takes.
+            duration: the time over which the rows are spread evenly, if they have no column of times.
+            sep: the character between cells, if the file is not to decide; " " is any run of spaces.
+            decimal: likewise the decimal mark, "." or ",".
+            header: likewise the row of names, from 0 and without blank lines, or None if there is none.
+            encoding: that of text which is not UTF-8 or UTF-16, such as "cp1252".
+            sheet: a workbook's sheet, by name or by number from 0; the first by default.
+        """
+        return cls(*read_waypoints(path, duration, Dialect(sep, decimal, header, encoding, sheet)))
 
     def values(self, t: Tensor) -> Tensor:
         return self.jet(t)[0]

@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 from torchznn.control.arm.geometry import poses
 from torchznn.core.errors import InputError
 from torchznn.core.io.columns import Table
+from torchznn.core.io.dialect import Dialect
 from torchznn.core.io.files import PathLike
 from torchznn.core.io.table import CONVINCING_ROWS, read_table
 
@@ -46,9 +47,9 @@ _LOOKALIKES = {
 }
 
 
-def read_waypoints(path: PathLike, duration: float) -> tuple[np.ndarray, torch.Tensor]:
+def read_waypoints(path: PathLike, duration: float, dialect: Dialect) -> tuple[np.ndarray, torch.Tensor]:
     """The times and the targets in a table. Without a column of times they are spread evenly over `duration`."""
-    table = read_table(path)
+    table = read_table(path, dialect)
     columns = _columns(table)
     for note in table.notes:
         warnings.warn(note, stacklevel=2)

@@ -12,6 +12,7 @@ import numpy as np
 from torchznn.core.errors import InputError
 from torchznn.core.io import timestamps
 from torchznn.core.io.csv_cells import MISSING, THOUSANDS
+from torchznn.core.io.text import UNREADABLE
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,6 +75,9 @@ class Table:
         if np.iterable(keys) and not isinstance(keys, str):
             return [index for key in keys for index in self.find(key)]
         if isinstance(keys, str):
+            # A variable comes before a struct's field of the same name.
+            if self.of_arrays and (own := [i for i, labels in enumerate(self.labels) if labels[-1] == keys]):
+                return own
             for same in (str.__eq__, alike, _alike_without_unit):
                 found = [i for i, labels in enumerate(self.labels) if any(same(label, keys) for label in labels)]
                 matrix = self.of_arrays and len({self.labels[i][-1] for i in found}) == 1
@@ -95,6 +99,12 @@ class Table:
         found = self.find(keys)
         self.length(found)
         return np.stack([self._numbers(index, rows) for index in found], axis=1)
+
+    def filled(self, index: int) -> np.ndarray:
+        """For each row, whether the column's cell holds something."""
+        import pandas as pd
+
+        return pd.notna(self.cells[index])
 
     def length(self, keys: Key | Sequence[Key]) -> int:
         """The number of rows, which the columns must share."""
@@ -183,6 +193,8 @@ class Table:
         plain = text.str.lower().str.translate(_TO_ASCII)
         plain = plain.mask(plain == "true", "1").mask(plain == "false", "0")
         if (bad := pd.to_numeric(plain, errors="coerce").isna() & text.notna()).any():
+            if UNREADABLE in text[bad].iloc[0]:
+                raise self._refuse(index, text, bad, 'which is not UTF-8; correct it, or give encoding="cp1252"')
             if text[bad].iloc[0].startswith("##"):
                 raise self._refuse(index, text, bad, "which is not a number; widen the column and save the file again")
             raise self._refuse(index, text, bad, "which is not a number; correct it or empty the cell")

@@ -39,6 +39,8 @@ MAX_ZERO_BYTES = 2
 BINARY_SAMPLE = 200
 # A file with no more than this many rows to each blank line is spaced out on purpose.
 ROWS_TO_A_BLANK = 3
+# Totals and closing remarks are looked for in so many rows.
+MAX_CLOSING_ROWS = 1000
 
 
 @dataclasses.dataclass
@@ -57,11 +59,14 @@ class _Text:
 
     def is_like_data(self, line: int) -> bool:
         cells = cells_of(self.lines[line].lstrip("#%/ ").replace('"', ""), self.layout.separator)
-        return abs(len(cells) - self.layout.width) <= 1 and 2 * sum(map(is_value, cells)) > len(cells)
+        return abs(len(cells) - self.layout.width) <= 1 and 2 * sum(map(is_value, cells)) > sum(map(bool, cells))
 
 
-def parse(file: Path, content: str, dialect: Dialect) -> Table:
-    """The columns of delimited text, with notes on the lines that were left out."""
+def parse(file: Path, content: str, dialect: Dialect, is_sheet: bool = False) -> Table:
+    """The columns of delimited text, with notes on the lines that were left out.
+
+    The cells of a sheet cannot have slipped, so a remark beside its table is one more column, and no flaw.
+    """
     lines = _lines(file, content)
     filled = _filled(file, lines, dialect)
     with reading(file, "a table"):
@@ -71,6 +76,8 @@ def parse(file: Path, content: str, dialect: Dialect) -> Table:
         text = _Text(file, lines, layout)
         rows, notes = _data_lines(text, filled)
         width = max([layout.width, *map(len, layout.headers.values())])
+        if is_sheet:
+            width = max(width, *(lines[i].rstrip(layout.separator).count(layout.separator) + 1 for i in rows))
         require_columns(file, width)
         frame = _frame(text, rows, width)
         if len(frame) != len(rows):
@@ -92,13 +99,15 @@ def parse(file: Path, content: str, dialect: Dialect) -> Table:
     )
     if layout.misfit is not None:
         # A title above a table without names is no loss.
-        table.has_lost_names = layout.separator == SPACES and len(text.cells(filled[layout.misfit])) > layout.width
+        table.has_lost_names = len(text.cells(filled[layout.misfit])) > layout.width
         table.advice = (
             f"Line {text.quote(filled[layout.misfit])} does not split into one name for each of the {layout.width} "
-            "columns; put quotes around names that hold spaces."
+            "columns; give each column a name, and put quotes around names that hold spaces or the separator."
         )
     elif any(UNREADABLE in name for name in table.names):
         table.advice = 'It is not UTF-8, so give its encoding, such as encoding="cp1252" for a file from Windows.'
+    elif dialect.header == INFER and not layout.headers:
+        table.advice = "If it has a row of names further down, give that as header=."
     if dialect.header == INFER and not layout.headers and text.cells(rows[0]) == table.names:
         table.numbered = [text.cells(line) for line in rows[1:SAMPLE_LINES]]
     return table
@@ -151,11 +160,9 @@ def _data_lines(text: _Text, filled: np.ndarray) -> tuple[np.ndarray, list[str]]
     if hidden := [i for i in comments if i >= rows[0] - 1 and text.is_like_data(i)]:
         first_hidden = text.quote(hidden[0]).removesuffix(",")
         notes.append(f"{len(hidden)} row(s) of numbers are comments and were left out: line {first_hidden}.")
-    if is_value(text.cells(rows[0])[0]):
-        # A total or a closing remark starts with a word where the data has a number.
-        while _is_word(text.cells(rows[-1])[0]):
-            notes.append(f"Line {text.quote(rows[-1])} is not data and was left out.")
-            rows = rows[:-1]
+    end = _end_of_data(text, rows)
+    notes += [f"Line {text.quote(line)} is not data and was left out." for line in rows[end:]]
+    rows = rows[:end]
     blank = np.setdiff1d(np.arange(rows[0], rows[-1]), filled, assume_unique=True)
     if 0 < ROWS_TO_A_BLANK * len(blank) < len(rows):
         if text.layout.width == 1:
@@ -166,8 +173,28 @@ def _data_lines(text: _Text, filled: np.ndarray) -> tuple[np.ndarray, list[str]]
     return rows, notes
 
 
+def _end_of_data(text: _Text, rows: np.ndarray) -> int:
+    """How many rows come before the totals and closing remarks.
+
+    These have a word, or nothing, in the column where the data have their first number. The first of them has a word
+    in a column where the data have none.
+    """
+    data = text.cells(rows[0])
+    key = next((i for i, cell in enumerate(data) if is_value(cell)), 0)
+    end = len(rows)
+    for row in range(len(rows) - 1, max(len(rows) - MAX_CLOSING_ROWS, 0), -1):
+        cells = text.cells(rows[row])
+        keyed = cells[key] if key < len(cells) else ""
+        if keyed and not _is_word(keyed):
+            break
+        leading = itertools.takewhile(lambda cell: not is_value(cell), cells)
+        if any(_is_word(cell) and not (i < len(data) and is_text(data[i])) for i, cell in enumerate(leading)):
+            end = row
+    return end
+
+
 def _is_word(cell: str) -> bool:
-    return is_text(cell) and not is_error(cell) and bool(re.match(r"\W*[^\W\d]{2}", cell))
+    return is_text(cell) and not is_error(cell) and bool(re.match(r"\W*[^\W\d]{2}|[Σ∑Ø⌀]$", cell))
 
 
 def _body(text: _Text, rows: np.ndarray) -> bytes:
@@ -246,6 +273,9 @@ def _doubts_on_header(text: _Text, filled: np.ndarray, rows: np.ndarray, dialect
         readings = [cell for cell in cells if is_value(cell) and not cell.isdecimal()]
         if line == max(layout.headers) and readings and len(cells) >= layout.width and not given:
             notes.append(f"Line {text.quote(filled[line])} was taken for a header, not for data.")
+    first, last = text.cells(rows[0])[0], text.cells(rows[-1])[0]
+    if layout.width > 1 and _is_word(first) and is_value(last):
+        notes.append(f"Line {text.quote(rows[0])} was taken for data; if it is none, leave it out with rows=.")
     if layout.headers and layout.separator in ",;":
         line = min(layout.headers)
         most = max(text.lines[i].count(layout.separator) + 1 for i in rows[:SAMPLE_LINES])

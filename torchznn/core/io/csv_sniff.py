@@ -24,6 +24,8 @@ SEPARATORS = ("\t", ";", "|", ",", SPACES)
 SAMPLE_LINES = 1000
 # The separator, the decimal mark and the width are taken from this many lines of data.
 TYPICAL_LINES = 20
+# A spreadsheet writes a first cell that is too wide for its column as #####.
+_LOST_FIRST = re.compile(r"#{2,}[,;|\t]")
 _WIDE_GAP = re.compile(r"\s{2,}|\t")
 _WIDE_GAP_OR_COMMA = re.compile(r"\s{2,}|\t|, ")
 
@@ -48,7 +50,7 @@ def find_layout(lines: Sequence[str], dialect: Dialect) -> Layout | None:
     sample = lines[:SAMPLE_LINES]
     below = sample if dialect.header in (INFER, None) else sample[1:]
     # The last lines with digits are the ones least likely to be titles.
-    numbered = [line for line in below if re.search(r"\d", line) and not is_comment(line)]
+    numbered = [line for line in below if re.search(r"\d", line) and (not is_comment(line) or _LOST_FIRST.match(line))]
     typical = numbered[len(numbered) // 2 :][-TYPICAL_LINES:]
     if not typical:
         return None
@@ -159,7 +161,7 @@ def _is_remark(line: str, layout: Layout) -> bool:
 
 def _is_pandas_header(row: Sequence[str]) -> bool:
     """pandas numbers unnamed columns, beside the empty name of its row labels."""
-    return len(row) > 2 and list(row) == ["", *map(str, range(len(row) - 1))]
+    return len(row) > 1 and list(row) == ["", *map(str, range(len(row) - 1))]
 
 
 def _is_data(row: Sequence[str], numeric: Sequence[int], width: int, has_names: bool) -> bool:
@@ -214,14 +216,53 @@ def _match_names(layout: Layout, sample: Sequence[str], data: str) -> Layout:
     headers: dict[int, list[str]] = {}
     for line, cells in layout.headers.items():
         names: list[str] | None = cells
-        if layout.separator == SPACES:
+        if labelled := _after_row_labels(sample[line], cells, data, layout):
+            names = ["", *labelled]
+        elif layout.separator == SPACES:
             names = _between_spaces(sample[line].lstrip("#%/"), cells, data, layout.width)
         elif len(cells) > layout.width:
-            names = join_brackets(cells, layout.separator)
+            names = _with_spare_names(sample[line], cells, data, layout)
         if names is None or (not headers and len(names) < layout.width):
             return dataclasses.replace(layout, headers={}, misfit=line)
         headers[line] = names
     return dataclasses.replace(layout, headers=headers)
+
+
+def _after_row_labels(line: str, cells: list[str], data: str, layout: Layout) -> list[str] | None:
+    """The names, if there is none for the first column because it labels the rows.
+
+    R's write.table puts quotes around the names and the labels. R and pandas print a table with the labels at the
+    margin, and spaces above them.
+    """
+    if line.startswith('"') and re.match(rf'"\d+"{re.escape(layout.separator)}', data):
+        names = cells
+        # Where numbers are in quotes too, the quotes say nothing.
+        is_labelled = any(NUMBER.fullmatch(cell) for cell in data.split(layout.separator))
+    else:
+        groups = _WIDE_GAP.split(line.strip())
+        names = groups if len(groups) == layout.width - 1 else cells
+        is_labelled = layout.separator == SPACES and _is_indented_past(line, data) and len(groups) < layout.width
+    return names if is_labelled and len(names) == layout.width - 1 else None
+
+
+def _is_indented_past(line: str, data: str) -> bool:
+    """Whether a line has only spaces above the first cell of the data, which starts at the margin."""
+    label = data.partition(" ")[0]
+    return bool(label) and line.startswith(" " * (len(label) + 1))
+
+
+def _with_spare_names(line: str, cells: list[str], data: str, layout: Layout) -> list[str] | None:
+    """The names of a line with more cells than the data; None if a name seems to hold the separator."""
+    separator = layout.separator
+    names = join_brackets(cells, separator)
+    if len(names) <= data.count(separator) + 1:
+        return names
+    # Further tabs line the names up with wide columns.
+    if separator == "\t" and "" in names[1 : layout.width]:
+        filled = [name for name in names if name]
+        return filled if len(filled) == layout.width else None
+    is_prose = len(names) == len(cells) and 0 < line.count(separator + " ") < len(cells) - 1 and '"' not in line
+    return None if is_prose else names
 
 
 def _between_spaces(line: str, cells: list[str], data: str, width: int) -> list[str] | None:

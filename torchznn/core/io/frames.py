@@ -31,7 +31,8 @@ def from_frame(frame: "pd.DataFrame", source: Path | str = "the DataFrame") -> T
     require_columns(source, frame.shape[1])
     labels = [_labels(name) for name in frame.columns]
     cells = [_cells(column) for _, column in frame.items()]
-    if not isinstance(frame.index, pd.RangeIndex) or frame.index.name is not None:
+    counts_rows = isinstance(frame.index, pd.RangeIndex) and (frame.index.start, frame.index.step) == (0, 1)
+    if not counts_rows or frame.index.name is not None:
         for level, name in enumerate(frame.index.names):
             # set_index(drop=False) leaves the same column in both places.
             if name is None or name not in frame.columns:
@@ -91,7 +92,7 @@ def read_workbook(file: Path, dialect: Dialect) -> Table:
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows([_written(cell) for cell in row] for row in rows)
     more = f"This is the sheet {chosen!r}; sheet= picks one of {', '.join(map(repr, names)):.300}." if others else ""
     try:
-        table = parse(file, text.getvalue(), Dialect(sep="\t", header=dialect.header))
+        table = parse(file, text.getvalue(), Dialect(sep="\t", header=dialect.header), is_sheet=True)
     except InputError as error:
         raise InputError(f"{error} {more}".strip()) from None
     table.line_word = "row"

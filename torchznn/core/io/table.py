@@ -129,7 +129,7 @@ def _read_vectors(file: Path) -> Table:
             upright = len(value) == vector if vector in value.shape else len(value) >= value.shape[1]
             columns = value.T if upright else value
             require_columns(file, len(table.cells) + len(columns))
-            table.labels += [[f"{name}[{i}]", field, name] for i in range(len(columns))]
+            table.labels += [[f"{name}[{i}]", f"{field}[{i}]", field, name] for i in range(len(columns))]
             table.cells += list(columns)
     if not table.cells:
         raise InputError(f"{file} holds no vectors or matrices; save tables and objects as plain arrays.")

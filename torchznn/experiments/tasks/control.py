@@ -135,7 +135,7 @@ def _reference(settings: dict[str, Any], model: Stepper, run: Run) -> Tensor:
     report = getattr(model, "report", None)
     columns = settings["columns"]
     columns = (report.output_names if report else list(range(model.outputs))) if columns is None else columns
-    recording = Recording.read(source, outputs=columns, time=settings["time"], dt=model.dt)
-    if not recording.y.isfinite().all():
+    recording, *others = Recording.read(source, outputs=columns, time=settings["time"], dt=model.dt).pieces()
+    if others:
         raise InputError(f"{source} has gaps or empty cells, and a reference needs a value at every sample.")
     return recording.y.to(run.device)

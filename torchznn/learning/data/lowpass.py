@@ -9,8 +9,8 @@ STOP = 0.5
 END_STEPS = 3
 
 
-def lowpass(values: np.ndarray, ratio: float) -> np.ndarray:
-    """Evenly spaced rows without the frequencies that would alias at a step of `ratio` rows.
+def lowpass(values: np.ndarray, ratio: np.ndarray) -> np.ndarray:
+    """Evenly spaced `values` (row, piece, column) without what would alias at a step of `ratio` (piece, 1) rows.
 
     The sine transform continues a record by turning it about its ends, so that it has neither a jump nor a kink
     there. The gain falls from PASS to STOP as a raised cosine.
@@ -23,13 +23,13 @@ def lowpass(values: np.ndarray, ratio: float) -> np.ndarray:
     chord = np.linspace(values[0], values[-1], rows)
     rest = values - chord
     # A turn about the last sample itself would turn that sample's noise into a step.
-    reach = min(rows, round(END_STEPS * ratio))
+    reach = min(rows, round(END_STEPS * ratio.mean()))
     tilt = np.linspace(_level_at_start(rest[:reach]), _level_at_start(rest[::-1][:reach]), rows)
-    frequency = ratio * np.arange(1, rows - 1) / (2 * (rows - 1))
+    frequency = ratio * np.arange(1, rows - 1)[:, None, None] / (2 * (rows - 1))
     gain = 0.5 + 0.5 * np.cos(np.pi * ((frequency - PASS) / (STOP - PASS)).clip(0, 1))
     spectrum = fft.dst((rest - tilt)[1:-1], type=1, axis=0)
     smooth = chord + tilt
-    smooth[1:-1] += fft.idst(gain[:, None] * spectrum, type=1, axis=0)
+    smooth[1:-1] += fft.idst(gain * spectrum, type=1, axis=0)
     return smooth
 
 
@@ -37,4 +37,6 @@ def _level_at_start(values: np.ndarray) -> np.ndarray:
     rows = len(values)
     # Weights that fade at both ends keep a hum out of the fit.
     weights = np.sin(np.pi * np.arange(1, rows + 1) / (rows + 1))
-    return np.polynomial.polynomial.polyfit(np.linspace(0, 1, rows), values, 2, w=weights)[0]
+    fit = np.polynomial.polynomial.polyfit(np.linspace(0, 1, rows), values.reshape(rows, -1), 2, w=weights)
+    # A hum that is barely too fast to keep bends the parabola out of the samples' range.
+    return fit[0].reshape(values.shape[1:]).clip(values.min(0), values.max(0))

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,17 @@ Keys = Key | Sequence[Key] | None
 RowRange = slice | range | Sequence[int | None] | str | None
 
 # The names of a number of samples in a second: Fs, f_s, sr, SampleRate, sampling frequency, "Sampling (kHz)".
-_RATE = re.compile(r"(^|[^a-z])(f|f_?s(amp(le|ling)?)?|sr|sps|fps)($|[^a-z])|rate|freq|hz|hertz|1/s|s/s", re.I)
+_RATE = re.compile(r"\b(f|f ?s(amp(le|ling)?)?|sr|sps|fps)\b|rate|freq|hz|hertz|per ?s(ec(ond)?)?\b|1/s|s/s")
+# These words make a name a step's after all, as in "Ts_100Hz" or "generated_dt".
+_STEP = re.compile(r"\b(dt|ts|step|period)\b")
+# At most so many rows under a table are its totals and means.
+MAX_TOTAL_ROWS = 5
+# A total is the sum of at least so many rows, to within this share, which allows for their rounding.
+LEAST_SUMMED_ROWS = 5
+SUM_TOLERANCE = 1e-4
 
 
-def _row_range(rows: RowRange, length: int, table: Table) -> slice:
+def _ends(rows: RowRange) -> tuple[int | None, int | None]:
     ends: Any = (None, None) if rows is None else rows
     try:
         if isinstance(rows, str):
@@ -30,10 +37,22 @@ def _row_range(rows: RowRange, length: int, table: Table) -> slice:
         start, stop = (None if end is None else operator.index(end) for end in ends)
     except (TypeError, ValueError):
         raise InputError(f"rows must be a start and a stop, as in (100, 500) or '100:500'; got {rows!r:.80}.") from None
+    return start, stop
+
+
+def _row_range(rows: RowRange, length: int, table: Table) -> slice:
+    start, stop = _ends(rows)
     chosen = range(length)[start:stop]
     if not chosen or any(abs(end or 0) > length for end in (start, stop)):
         raise InputError(f"rows={rows!r} is not a range within the {length:,} rows of data in {table.file}.")
     return slice(chosen.start, chosen.stop)
+
+
+def _names_a_rate(label: str) -> bool:
+    # In "rate_test.dt", only the field's name counts.
+    field = label.rpartition(".")[2]
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][^z])|_|\d{2,}|(?<=[a-zA-Z])\d", " ", field).lower()
+    return bool(_RATE.search(words)) and not _STEP.search(words)
 
 
 def _stored_step(table: Table, name: str) -> float:
@@ -43,8 +62,7 @@ def _stored_step(table: Table, name: str) -> float:
         raise InputError(f"dt={name!r} must name one number, and {table.file} has {len(values)} there. Try time=.")
     value = float(values[0])
     labels = table.labels[table.find(name)[0]]
-    # In "rate_test.dt", only the field's name counts.
-    if value > 0 and any(_RATE.search(label.rpartition(".")[2]) for label in labels):
+    if value > 0 and any(map(_names_a_rate, labels)):
         raise InputError(
             f"dt={name!r} names a sampling rate, {value:g}, and dt is the time between samples. "
             f"If the rate is in Hz, give dt={1 / value!r}."
@@ -63,6 +81,62 @@ def _without_cut_row(table: Table, span: slice, columns: Sequence[int]) -> tuple
     return slice(span.start, length - 1), [f"{sign}, so it was left out. If it is whole, add a line break."]
 
 
+def _unlabelled_rows(table: Table, columns: Sequence[int]) -> int:
+    """How many rows at the end, and nowhere else, have an empty first cell that is in none of the `columns`."""
+    first = next((index for index in range(len(table.cells)) if table.filled(index).any()), None)
+    if first is None or first in columns:
+        return 0
+    filled = table.filled(first)
+    count = int((~filled).sum())
+    return count if count <= MAX_TOTAL_ROWS and filled[: len(filled) - count].all() else 0
+
+
+def _is_total(values: np.ndarray) -> bool:
+    """Whether each number in the last row is the sum of those above it, and one stands out from them."""
+    last, above = values[-1], np.nan_to_num(values[:-1])
+    is_sum = np.isclose(last, above.sum(0), rtol=SUM_TOLERANCE, atol=0) | np.isnan(last)
+    return len(above) >= LEAST_SUMMED_ROWS and is_sum.all() and bool((np.abs(last) > np.abs(above).max(0)).any())
+
+
+def _without_totals(table: Table, span: slice, u: list[int], y: list[int]) -> tuple[slice, list[str]]:
+    """The rows to read and a note, if a sheet ends in totals. Where the rows have times, the totals have none."""
+    values = table.numbers(u + y, span)
+    count = _unlabelled_rows(table, u + y) or int(_is_total(values))
+    # Rows without outputs are there to be forecast.
+    if not 0 < count < len(values) or np.isnan(values[-count:, len(u) :]).all():
+        return span, []
+    stop = span.stop - count
+    note = (
+        f"The last {count} row(s), from {table.place(stop)} on, look like totals and were left out. "
+        f"If they are data, give rows=({span.start}, {span.stop})."
+    )
+    return slice(span.start, stop), [note]
+
+
+def _kept_rows(known: np.ndarray, inputs: int, outputs: int) -> np.ndarray:
+    """From the first whole row on, those that a model can step through: all but their outputs is `known`."""
+    whole = known.all(1)
+    if known.shape[1] == outputs:
+        # Without inputs and times, nothing shows that an empty row is a sample.
+        return whole
+    driven = known[:, :inputs].all(1) & known[:, inputs + outputs :].all(1)
+    return driven & np.logical_or.accumulate(whole)
+
+
+def _empty_cell_notes(known: np.ndarray, kept: np.ndarray, labels: list[str], place: Callable[[int], str]) -> list[str]:
+    fates = {
+        "with an empty or infinite cell are left out, and split the record where they lie inside it": ~kept,
+        "have an empty or infinite output, so a fit passes over them and predict forecasts them": kept & ~known.all(1),
+    }
+    notes = []
+    for fate, rows in fates.items():
+        if rows.any():
+            first = int(rows.argmax())
+            column = labels[known[first].argmin()]
+            notes.append(f"{rows.sum()} row(s) {fate}; the first is {place(first)}, in column {column!r}.")
+    return notes
+
+
 def read_fields(
     table: Table, inputs: Keys, outputs: Keys, time: Keys, dt: float | str | None, rows: RowRange
 ) -> dict[str, Any]:
@@ -76,34 +150,30 @@ def read_fields(
         raise InputError(f"Column {table.names[twice[0]]!r} of {table.file} is given twice; give it one role.")
     step = None if dt is None else positive(_stored_step(table, dt) if isinstance(dt, str) else dt, "dt")
     span = _row_range(rows, table.length(u + y + clock), table)
-    span, cut = _without_cut_row(table, span, u + y + clock)
+    span, left_out = _without_cut_row(table, span, u + y + clock)
+    if table.lines is not None and not clock and not left_out and _ends(rows)[1] is None:
+        span, left_out = _without_totals(table, span, u, y)
     values = table.numbers(u + y, span)
     t = table.times(clock, span) if clock else None
     known = np.isfinite(values) if t is None else np.isfinite(np.column_stack([values, t]))
     labels = names + [table.names[index] for index in clock[-1:]]
-    good = known.all(1)
-    if not good.any():
+    if not known.all(1).any():
         filled = ", ".join(f"{name!r} has {count}" for name, count in zip(labels, known.sum(0), strict=True))
-        raise InputError(f"No row of {table.file} has all its values: of {len(good)} rows, {filled}.")
+        raise InputError(f"No row of {table.file} has all its values: of {len(known)} rows, {filled}.")
 
     def place(row: int) -> str:
         return table.place(span.start + row)
 
-    notes = table.notes + cut
-    if not good.all():
-        first = int(good.argmin())
-        notes.append(
-            f"{(~good).sum()} row(s) with an empty or infinite cell are left out, and split the record where they "
-            f"lie inside it; the first is {place(first)}, in column {labels[known[first].argmin()]!r}."
-        )
+    kept = _kept_rows(known, len(u), len(y))
+    notes = table.notes + left_out + _empty_cell_notes(known, kept, labels, place)
+    values[~(np.isfinite(values) & kept[:, None])] = np.nan
     if t is None:
         assert step is not None
-        start, stop = good.argmax(), len(good) - good[::-1].argmax()
-        values[~good] = np.nan
+        start, stop = kept.argmax(), len(kept) - kept[::-1].argmax()
         t, values = step * (span.start + np.arange(start, stop)), values[start:stop]
     else:
         try:
-            t, values, step, found = regular(t, values, len(u), step, place)
+            t, values, step, found = regular(t, values, kept, len(u), step, place)
         except InputError as error:
             raise InputError(f"In {table.file}, {error}") from None
         notes += found

@@ -121,8 +121,8 @@ class Recording(Result, kind="learning.recording"):
     ) -> "Recording":
         """Read a DataFrame, delimited text, a workbook, or a Parquet, .mat, .npz or .npy file, in float64.
 
-        Uneven steps are resampled. Gaps in time and empty cells split the record. Each of these is kept in
-        `notes` and raised as a warning.
+        Uneven steps are resampled. Gaps in time and empty cells split the record, but a row that lacks only outputs
+        keeps its inputs, for `predict`. Each of these is kept in `notes` and raised as a warning.
 
         Args:
             path: the file, or a DataFrame. Text may be compressed as .gz, .bz2, .xz or .zip.

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchznn.core.errors import InputError
 from torchznn.core.io.timestamps import DAY
-from torchznn.learning.data.lowpass import lowpass
+from torchznn.learning.data.curves import Samples, filtered, held_means, monotone
 
 # A step is a gap when it is nearer to two usual steps than to one.
 GAP = 1.5
@@ -52,44 +52,68 @@ def _resolution(t: np.ndarray, step: float) -> float:
     return 0.0
 
 
-def _step_means(elapsed: np.ndarray, u: np.ndarray, edges: np.ndarray) -> np.ndarray:
+@dataclasses.dataclass
+class _Grid:
+    """The new rows. Those of each piece of the inputs begin at its first sample."""
+
+    t: np.ndarray
+    piece: np.ndarray
+    firsts: np.ndarray  # the first new row of each piece
+    dt: float
+
+    @staticmethod
+    def over(u: Samples, dt: float) -> "_Grid":
+        begins, ends = u.t[u.firsts], u.t[u.lasts]
+        sizes = ((ends - begins) / dt + EVEN).astype(np.int64) + 1
+        piece = np.arange(len(sizes)).repeat(sizes)
+        firsts = sizes.cumsum() - sizes
+        return _Grid(begins[piece] + dt * (np.arange(len(piece)) - firsts[piece]), piece, firsts, dt)
+
+
+def _busy(u: Samples, grid: _Grid) -> np.ndarray:
+    """For each input, whether it moves during most of the new steps. If not, their means stand for it as applied."""
+    piece = u.piece_at(u.t)
+    places = grid.firsts[piece] + (u.t - u.t[u.firsts][piece]) / grid.dt
+    inside = np.abs(places - places.round()) > EVEN
+    moves = (np.diff(u.values, axis=0, prepend=0) != 0) & inside[:, None]
+    return np.array([len(np.unique(places[column].astype(np.int64))) > BUSY * len(grid.t) for column in moves.T])
+
+
+def _new_inputs(u: Samples, grid: _Grid, coarser: bool) -> np.ndarray:
     """An input is held between samples, so a new row gets the mean of what was applied during its step."""
-    dt = edges[1]
-    knots = np.append(elapsed, edges[-1] + dt)
-    area = np.append(0.0, np.cumsum((u - u[0]) * np.diff(knots)))
-    return (u[0] + np.diff(np.interp(edges, knots, area)) / dt).clip(u.min(), u.max())
+    means = held_means(u, grid.piece, grid.t, grid.dt)
+    if coarser and (busy := _busy(u, grid)).any():
+        smooth, _ = filtered(Samples(u.t, u.values[:, busy], u.firsts), grid.dt)
+        means[:, busy] = held_means(smooth, grid.piece, grid.t, grid.dt)
+    return means
 
 
-def _is_stepwise(elapsed: np.ndarray, u: np.ndarray, edges: np.ndarray) -> bool:
-    """Whether an input stands still during most of the new steps. Their means then stand for it as it was applied."""
-    moves = elapsed[1:][np.diff(u) != 0] / edges[1]
-    inside = moves[np.abs(moves - moves.round()) > EVEN]
-    return len(np.unique(inside.astype(np.int64))) <= BUSY * (len(edges) - 1)
+def _measured(record: Samples, inputs: int, dt: float) -> Samples:
+    """The rows that have all their outputs. Empty ones between them end a piece if they last over a new step."""
+    rows = np.flatnonzero(np.isfinite(record.values).all(1))
+    t = record.t[rows]
+    hole = (np.diff(rows) > 1) & (np.diff(t) > (1 + EVEN) * dt)
+    gap = np.diff(record.piece_at(t)) > 0
+    return Samples(t, record.values[rows, inputs:], np.flatnonzero(np.append(True, hole | gap)))
 
 
-def _resample(
-    t: np.ndarray, values: np.ndarray, inputs: int, dt: float, coarser: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The times and the rows of one stretch at the step `dt`. For a `coarser` step, what would alias is removed."""
-    from scipy.interpolate import CubicSpline, PchipInterpolator
+def _new_outputs(y: Samples, grid: _Grid, coarser: bool) -> np.ndarray:
+    """NaN in the rows that lie in no piece."""
+    curve = filtered(y, grid.dt)[1] if coarser else monotone(y)
+    slack = EVEN * grid.dt
+    piece = y.piece_at(grid.t + slack)
+    nearest = grid.t.clip(y.t[y.firsts][piece], y.t[y.lasts][piece])
+    return np.where((np.abs(nearest - grid.t) <= 2 * slack)[:, None], curve(nearest), np.nan)
 
-    if len(t) == 1:
-        return t, values
-    elapsed = t - t[0]
-    edges = dt * np.arange(int(elapsed[-1] / dt + EVEN) + 2)
-    times = edges[:-1].clip(max=elapsed[-1])
-    curve = PchipInterpolator(elapsed, values)
-    if coarser:
-        fine = np.linspace(0, elapsed[-1], len(t))
-        smooth = lowpass(curve(fine), dt / fine[1])
-        curve = CubicSpline(fine, smooth)
-    result = curve(times)
-    for i in range(inputs):
-        if coarser and not _is_stepwise(elapsed, values[:, i], edges):
-            result[:, i] = _step_means(fine, smooth[:, i], edges)
-        else:
-            result[:, i] = _step_means(elapsed, values[:, i], edges)
-    return t[0] + edges[:-1], result
+
+def _resample(record: Samples, inputs: int, dt: float, coarser: bool) -> Samples:
+    """The record at the step `dt`. For a `coarser` step, what would alias is removed."""
+    origin = record.t[0]
+    record = Samples(record.t - origin, record.values, record.firsts)
+    u = Samples(record.t, record.values[:, :inputs], record.firsts)
+    grid = _Grid.over(u, dt)
+    columns = [_new_inputs(u, grid, coarser), _new_outputs(_measured(record, inputs, dt), grid, coarser)]
+    return Samples(origin + grid.t, np.hstack(columns), grid.firsts)
 
 
 def _increasing_steps(t: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
@@ -182,9 +206,9 @@ def _require_possible(dt: float, step: float, duration: float) -> None:
 
 
 def regular(
-    t: np.ndarray, values: np.ndarray, inputs: int, dt: float | None, place: Callable[[int], str]
+    t: np.ndarray, values: np.ndarray, kept: np.ndarray, inputs: int, dt: float | None, place: Callable[[int], str]
 ) -> tuple[np.ndarray, np.ndarray, float, list[str]]:
-    """The times, the rows, the step and the notes for `values`, whose first columns are the `inputs`.
+    """The times, the rows, the step and the notes for the `kept` rows of `values`, whose first columns are `inputs`.
 
     Each gap becomes one row of NaN, so a pause of a week costs no memory. `place` names a row in messages.
     """
@@ -198,18 +222,16 @@ def regular(
         as_it_is = clock.is_even and abs(dt - clock.step) <= clock.uncertainty + SAME_STEP * clock.step
     coarser = dt > COARSER * clock.step
     if not as_it_is:
-        filtered = f", without the frequencies above {0.5 / dt:.6g} that would alias" if coarser else ""
+        removed = f", without the frequencies above {0.5 / dt:.6g} that would alias" if coarser else ""
         notes.append(
-            f"Time steps of {clock.shortest:.6g} to {clock.longest:.6g} were resampled to dt = {dt:.10g}{filtered}."
+            f"Time steps of {clock.shortest:.6g} to {clock.longest:.6g} were resampled to dt = {dt:.10g}{removed}."
         )
-    times, rows = [], []
-    gap = np.full((1, values.shape[1]), np.nan)
-    for part in runs(np.isfinite(t) & np.isfinite(values).all(1), clock.breaks):
-        piece_times, piece = t[part], values[part]
-        if not as_it_is:
-            piece_times, piece = _resample(piece_times, piece, inputs, dt, coarser)
-        times += [piece_times, piece_times[-1:] + min(dt, clock.step)]
-        rows += [piece, gap]
-    if not rows:
-        raise InputError("no row has both a time and all its values.")
-    return np.concatenate(times[:-1]), np.concatenate(rows[:-1]), dt, notes
+    if coarser and np.isnan(values[kept]).any():
+        notes.append("Outputs that are empty for less than a new step were interpolated.")
+    begins = kept & ~np.append(False, kept[:-1] & ~clock.breaks)
+    record = Samples(t[kept], values[kept], np.flatnonzero(begins[kept]))
+    if not as_it_is:
+        record = _resample(record, inputs, dt, coarser)
+    gaps = record.firsts[1:]
+    times = np.insert(record.t, gaps, record.t[gaps - 1] + min(dt, clock.step))
+    return times, np.insert(record.values, gaps, np.nan, axis=0), dt, notes

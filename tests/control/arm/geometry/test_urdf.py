@@ -199,3 +199,22 @@ def test_real_arms_match_pytorch_kinematics(shared_data, file, end_link):
     torch.testing.assert_close(arm.pose(q), pose, rtol=0, atol=2e-6)
     torch.testing.assert_close(arm.jacobian(q), J, rtol=0, atol=2e-6)
     assert arm.upper.tolist() == pytest.approx(chain.get_joint_limits()[1])
+
+
+def test_a_misspelt_child_does_not_shorten_the_arm():
+    text = URDF.replace('<child link="upper"/>', '<child link="uper"/>')
+    with pytest.raises(tz.InputError, match=r"roll .* 'uper'"):
+        read(text)
+    assert read(text, root_link="upper").joint_names == ["reach"]
+
+
+@pytest.mark.parametrize("axis", ["<axis>0 2 0</axis>", '<axis rpy="0 2 0"/>'])
+def test_an_axis_without_a_direction_is_not_taken_for_x(axis):
+    with pytest.raises(tz.InputError, match=r"reach .* no direction"):
+        read(URDF.replace('<axis xyz="0 2 0"/>', axis))
+
+
+def test_of_a_leader_elsewhere_only_the_limits_count():
+    leader = '<joint name="lead" type="prismatic"><origin xyz="${x} 0 0"/><limit upper="0.2" velocity="1"/></joint>'
+    text = URDF.replace("<axis", '<mimic joint="lead"/><axis').replace('name="broken"/>', f'name="&nbsp;"/>{leader}')
+    assert read(text).upper.tolist() == [math.inf, 0.2]

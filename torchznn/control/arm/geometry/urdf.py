@@ -20,7 +20,8 @@ from torchznn.core.io.text import decode
 
 MAX_URDF_BYTES = 16 * 2**20
 MAX_FOLLOWERS = 100
-_KINEMATIC = ("origin", "axis", "parent", "child", "limit", "mimic")
+# The parts of a joint that say where it is, which way it moves, and how far.
+_PLACE, _DIRECTION, _TRAVEL = ("origin", "parent", "child"), ("axis",), ("limit", "mimic")
 _XACRO_VALUE = re.compile(r"\$[{(]")
 
 
@@ -50,6 +51,8 @@ def read_joints(path: PathLike, end_link: str | None, root_link: str | None) -> 
     chain = _chain(robot, end_link, root_link)
     if len({element.get("name") for element in chain}) < len(chain):
         raise InputError(f"{robot.file} is not a valid URDF: two joints on the way to {end_link} share a name.")
+    if root_link is None and chain:
+        _require_whole(robot, _link(chain[0], "parent"))
     notes: list[str] = []
     joints = [_joint(robot, element, notes) for element in chain]
     for note in dict.fromkeys(notes):
@@ -81,6 +84,8 @@ def _read_xml(data: bytes) -> Element:
     text = re.sub(r"<\?xml\s[^>]*>", "", text)
     text = re.sub(r"&(?!#?\w+;)", "&amp;", text)
     builder, parser = TreeBuilder(), expat.ParserCreate()
+    # An entity of HTML, such as &nbsp;, is then passed over.
+    parser.UseForeignDTD(True)
     parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
     parser.Parse(text.rstrip("\0\x1a"), True)
     return builder.close()
@@ -102,6 +107,8 @@ def _link(joint: Element, role: str) -> str:
 def _only_tip(robot: _Robot) -> str:
     parents = {_link(joint, "parent") for joints in robot.by_name.values() for joint in joints}
     tips = [link for link in robot.links if link not in parents and link in robot.by_child]
+    if not tips and (loose := _loose_joints(robot)):
+        raise robot.refuse(_loose_end(robot, loose[0]))
     if len(tips) != 1:
         raise robot.refuse(f"{robot.file} has {len(tips)} tips, so name the end_link. The tips are {_listing(tips)}.")
     for template in robot.templates:
@@ -142,10 +149,29 @@ def _chain(robot: _Robot, end_link: str, root_link: str | None) -> list[Element]
     return chain[::-1]
 
 
+def _loose_joints(robot: _Robot) -> list[Element]:
+    """The joints whose child is none of the links."""
+    links = set(robot.links)
+    return [joint for child, joints in robot.by_child.items() if child not in links for joint in joints]
+
+
+def _loose_end(robot: _Robot, joint: Element) -> str:
+    child = _link(joint, "child")
+    return f"Joint {joint.get('name')} of {robot.file} has the child {child!r:.80}, which is not one of its links."
+
+
+def _require_whole(robot: _Robot, root: str) -> None:
+    """A misspelt child cuts the robot in two, and the chain would begin at the cut."""
+    parents = {_link(joint, "parent") for joints in robot.by_name.values() for joint in joints}
+    other_roots = (parents & {*robot.links, "world"}) - robot.by_child.keys() - {root, ""}
+    if other_roots and (loose := _loose_joints(robot)):
+        raise robot.refuse(f"{_loose_end(robot, loose[0])} Correct it, or give the root_link {root} to begin there.")
+
+
 class _Parts:
     """The attributes of a joint's origin, axis, limit and so on, without those of other programs."""
 
-    def __init__(self, file: Path, joint: Element) -> None:
+    def __init__(self, file: Path, joint: Element, used: tuple[str, ...]) -> None:
         self.file = file
         self.name = joint.get("name", "")
         self.attributes: dict[str, dict[str, str]] = {}
@@ -153,7 +179,7 @@ class _Parts:
             # A macro or a block inside a joint may stand for its origin or its limits.
             if _is_xacro(element):
                 raise InputError(_expand_first(file))
-            if element.tag in _KINEMATIC:
+            if element.tag in used:
                 own = {key: value for key, value in element.attrib.items() if ":" not in key and key != "xmlns"}
                 if self.attributes.setdefault(element.tag, own) != own:
                     raise InputError(f"Joint {self.name} of {file} has two <{element.tag}>; keep one.")
@@ -180,8 +206,11 @@ class _Parts:
 
 def _joint(robot: _Robot, element: Element, notes: list[str], followers: int = 0) -> Joint:
     """A joint, with the one that it mimics. `followers` counts those that led here."""
-    parts = _Parts(robot.file, element)
-    name, kind = parts.name, element.get("type", "").strip() or "without a type"
+    kind = element.get("type", "").strip() or "without a type"
+    # A leader lends only its travel. If it lies in the chain, it is read there too.
+    geometry = () if followers else _PLACE + _DIRECTION
+    parts = _Parts(robot.file, element, _PLACE if kind == "fixed" and not followers else geometry + _TRAVEL)
+    name = parts.name
     if unknown := parts["origin"].keys() - {"xyz", "rpy"}:
         raise InputError(
             f"The origin of joint {name} in {robot.file} has {min(unknown)!r:.80}; give it by xyz and rpy."
@@ -190,6 +219,8 @@ def _joint(robot: _Robot, element: Element, notes: list[str], followers: int = 0
     rpy = parts.numbers("origin", "rpy", (0.0, 0.0, 0.0))
     if kind == "fixed":
         return Joint(name, kind, xyz, rpy)
+    if "axis" in parts.attributes and not parts["axis"].get("xyz", "").strip():
+        raise InputError(f'The <axis> of joint {name} in {robot.file} has no direction; give it as in xyz="0 0 1".')
     axis = parts.numbers("axis", "xyz", (1.0, 0.0, 0.0))
     # CAD exporters write 0 for each limit that was not entered.
     speed = parts.number("limit", "velocity") or math.inf
