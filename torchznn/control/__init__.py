@@ -1,1 +1,5 @@
 """Predictive control and robot arms."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules={"arm", "predictive"})

@@ -108,8 +108,9 @@ def test_gaps_and_empty_cells_split_the_record():
 
 def test_empty_cells_without_a_time_column():
     path = log(u=[1, 1, 1, None, 1, 1], y=[None, 1, 2, 3, 4, None])
-    with pytest.warns(UserWarning, match="3 row"):
+    with pytest.warns(UserWarning, match=r"2 row.* left out|1 row.* forecasts"):
         data = tz.Recording.read(path, "u", "y", dt=2)
+    assert data.t.tolist() == [2, 4, 6, 8, 10] and data.u[-1] == 1
     assert [piece.y[:, 0].tolist() for piece in data.pieces()] == [[1, 2], [4]]
 
 

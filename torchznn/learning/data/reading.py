@@ -115,7 +115,7 @@ def _without_totals(table: Table, span: slice, u: list[int], y: list[int]) -> tu
 
 def _kept_rows(known: np.ndarray, inputs: int, outputs: int) -> np.ndarray:
     """From the first whole row on, those that a model can step through: all but their outputs is `known`."""
-    whole = known.all(1)
+    whole = np.logical_and.reduce(known, axis=1)
     if known.shape[1] == outputs:
         # Without inputs and times, nothing shows that an empty row is a sample.
         return whole
