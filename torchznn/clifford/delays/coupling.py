@@ -72,7 +72,9 @@ class Coupling:
         return source @ form if form.ndim == 2 else torch.einsum("...ji,...j->...i", form, source)
 
     def add(self, total: Tensor, form: Tensor, source: Tensor) -> Tensor:
-        return self.multiply(form, source).add_(total)
+        if form.ndim == self.dims == 2 and source.shape == total.shape:
+            return torch.addmm(total.flatten(0, -2), source.flatten(0, -2), form).view(source.shape)
+        return total + self.multiply(form, source)
 
     def forms(self, times: Times, X: Tensor) -> Tensor:
         """The real forms of a signal or of a function of the state, for the states X at the `times`."""

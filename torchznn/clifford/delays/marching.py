@@ -16,6 +16,8 @@ from torchznn.core.ode.flow import Settings
 # A jump is known to this share of the times around it.
 _BLUR = 1e-14
 _MAX_GROWTH = 4.0
+# The next panel aims at this share of the tolerance. Its error goes with the width to this power for each node.
+_AIM, _ORDER = 0.2, 0.77
 # One gap between nodes holds a jump or a corner if it has this share of all the change.
 _MOST = 0.6
 # A failure is that of the members whose error is at least this share of the worst.
@@ -114,7 +116,7 @@ class Marcher:
             self._brackets.clear()
             return True
         factor = min(
-            0.9 * max(panel.error, 1e-12) ** (-1.3 / self.degree),
+            (_AIM / max(panel.error, 1e-12)) ** (1 / (_ORDER * self.degree)),
             0.7 * MAX_ITERATIONS / panel.iterations,
             0.9 * most_strain / max(panel.strain, 1e-12),
             _MAX_GROWTH,

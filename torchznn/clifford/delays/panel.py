@@ -22,7 +22,7 @@ MAX_ITERATIONS = 48
 # After this many passes, a change that has stopped shrinking ends the try.
 _PATIENCE = 10
 # The iteration ends when a pass moves the states by less than this share of the tolerance.
-_SETTLED = 0.1
+_SETTLED = 0.3
 # A pass is expected to cut the change by at most this factor, which says how many need no check.
 _CONTRACTION = 6.0
 # Errors below this many roundings of a member's size are not asked for.
