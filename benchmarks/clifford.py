@@ -70,7 +70,7 @@ def compare(name: str, ours: Run, theirs: Run, starts: np.ndarray, compiling: fl
     errors = f"{error(ours(starts, mine), exact):.1e} / {error(theirs(sample, other), exact):.1e}"
     turns = [
         (timed(lambda: ours(starts, mine))[0], timed(lambda: theirs(sample, other))[0] * len(starts) / len(sample))
-        for _ in range(3 if len(starts) > 1 else 15)
+        for _ in range(5 if len(starts) > 1 else 15)
     ]
     seconds, peer_seconds = np.min(turns, 0).tolist()
     return [name, len(starts), errors, seconds, peer_seconds, compiling, peer_seconds / seconds]

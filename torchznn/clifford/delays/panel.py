@@ -21,14 +21,16 @@ from torchznn.core.quadrature import like
 MAX_ITERATIONS = 48
 # After this many passes, a change that has stopped shrinking ends the try.
 _PATIENCE = 10
-# The iteration ends when a pass moves the states by less than this share of the tolerance.
-_SETTLED = 0.3
+# The iteration ends when a pass moves the states by less than this share of the tolerance. One that has come so far
+# within `_QUICK` passes contracts fast, and has `_QUICK_CREDIT` times less left to go.
+_SETTLED, _QUICK, _QUICK_CREDIT = 0.3, 6, 3.0
 # A pass is expected to cut the change by at most this factor, which says how many need no check.
 _CONTRACTION = 6.0
 # Errors below this many roundings of a member's size are not asked for.
 _ROUNDINGS = 16
 # A panel gives the first guess for one that is up to this many times as wide.
 _CARRIED = 8
+_GUESS_DEGREE = 3
 
 
 @dataclass
@@ -61,8 +63,9 @@ class PanelSolver:
         self.damping = Damping(dynamics.equations.own)
         state = dynamics.start.state
         self._points, slopes = to_numpy(self.basis.points), to_numpy(self.basis.differentiation)
-        #: From a panel's values to the first and second derivative at its end.
-        self._derivatives = np.stack([slopes[-1], slopes[-1] @ slopes])
+        #: From a panel's values to its first Taylor coefficients at its end.
+        self._orders = np.arange(1, _GUESS_DEGREE + 1)
+        self._taylor = np.stack([np.linalg.matrix_power(slopes, k)[-1] / math.factorial(k) for k in self._orders])
         self._before: Panel | None = None
         #: The members (*batch, 1) that have not failed, once some have. The others rest at 0.
         self.alive: Tensor | None = None
@@ -76,7 +79,8 @@ class PanelSolver:
         times = (span.start + span.width * self._points).clip(span.start + margins[0], span.stop - margins[1])
         step = Step(self.damping, self.basis, span.width, X0)
         field = self.dynamics.on_panel(times, span, step.explicit)
-        field.known = field.known - step.rate * X0
+        if self.damping.own is not None:
+            field.known = field.known - step.rate * X0
 
         def rate(X: Tensor) -> Tensor:
             g = field(X, X) if self.switches is None else self.switches.rate(field, X, step)
@@ -90,7 +94,7 @@ class PanelSolver:
             iterations += passes
             scale = self._scale(X, relative)
             excess = (X - before).detach().abs_().div_(scale)
-            last, change = change, float(excess.max())
+            last, change = change, float(excess.max()) / (_QUICK_CREDIT if iterations <= _QUICK else 1.0)
             stalled = iterations >= MAX_ITERATIONS or (iterations >= _PATIENCE and change > 0.9 * last)
             if not change < math.inf or (change > _SETTLED and stalled):
                 return Panel(span, times, X, g, scale, excess, field, step, iterations)
@@ -110,12 +114,12 @@ class PanelSolver:
         self.alive, self._before = alive, None
 
     def _guess(self, span: Span, X0: Tensor) -> Tensor:
-        """The parabola that carries on the panel before, if there is one of about this width."""
+        """The cubic that carries on the panel before, if there is one of about this width."""
         before = self._before
         if before is None or before.span.stop != span.start or span.width > _CARRIED * before.span.width:
             return X0.expand(len(self._points), *X0.shape[1:]).contiguous()
         ahead = self._points * (span.width / before.span.width)
-        weights = np.column_stack([ahead, ahead**2 / 2]) @ self._derivatives
+        weights = ahead[:, None] ** self._orders @ self._taylor
         return mix(like(weights, X0), before.X.detach()).add_(X0)
 
     def _scale(self, X: Tensor, relative: bool) -> Tensor:
