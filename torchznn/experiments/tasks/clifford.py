@@ -89,5 +89,6 @@ def _components(solution: Solution, blades: tuple[str, ...]) -> "Figure":
     for neuron, panel in enumerate(axes):
         panel.plot(t, errors[:, neuron, :MAX_LINES], linewidth=1.1)
         panel.set(xlabel="t", title=f"y − x, neuron {neuron + 1} of {neurons}")
-    figure.legend(axes[0].lines, blades[:MAX_LINES], loc="outside right center", fontsize="small", title="blade")
+    if len(blades) > 1:
+        figure.legend(axes[0].lines, blades[:MAX_LINES], loc="outside right center", fontsize="small", title="blade")
     return figure
