@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MINIMUM ?= .venv-minimum
 
-.PHONY: run test test-minimum lint benchmark
+.PHONY: run test test-minimum lint docs gallery benchmark
 
 run: .venv/.has-all
 	$(BIN)/python simulate.py
@@ -24,6 +24,14 @@ lint: .venv/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site, in build/site. A broken link is an error.
+docs: .venv/.has-dev
+	$(BIN)/python docs/stage.py
+	$(BIN)/zensical build --strict --clean
+
+gallery: .venv/.has-all
+	cd docs/images && for script in ../../examples/*.py; do ../../$(BIN)/python $$script || exit 1; done
 
 benchmark: .venv/.has-benchmarks
 	$(BIN)/python -m benchmarks

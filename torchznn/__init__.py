@@ -2,7 +2,8 @@
 
 import lazy_loader
 
-# Registers the stiff method with torchdiffeq.
+# These register the methods "collocation" and "radau" with torchdiffeq.
+import torchznn.core.ode.collocation.method
 import torchznn.core.ode.radau  # noqa: F401
 
 __version__ = "0.1.0"

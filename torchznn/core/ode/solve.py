@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.modes import no_autocast, to_numpy
 from torchznn.core.ode.adapter import method_names
-from torchznn.core.ode.collocation import method as _collocation  # noqa: F401 - it registers itself
 from torchznn.core.ode.failures import Failures, indices, members_error, padded
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.system import PlainField, System

@@ -32,7 +32,6 @@ def by_numpy(t, y):
 
 @pytest.mark.parametrize("field", [van_der_pol, by_numpy])
 def test_odeint_matches_scipy(field):
-    tz.solve  # noqa: B018 - loading the solver registers its methods
     y = torchdiffeq.odeint(field, torch.tensor([2.0, 0], dtype=F64), T, method="collocation")
     flat = lambda t, y: by_numpy(t, torch.from_numpy(y)).numpy()  # noqa: E731
     expected = solve_ivp(flat, (0, 6), [2.0, 0], "DOP853", T.numpy(), rtol=1e-12, atol=1e-12).y.T
@@ -40,7 +39,6 @@ def test_odeint_matches_scipy(field):
 
 
 def test_odeint_backwards_with_a_tuple_and_a_jump():
-    tz.solve  # noqa: B018
     start = torch.ones(2, dtype=F64), torch.zeros(1, dtype=F64)
     y, z = torchdiffeq.odeint(lambda t, s: (-s[0], s[0][:1]), start, T[:5].flip(0), method="collocation")
     assert abs(y[-1, 0] - math.e) < 1e-7 and abs(z[-1, 0] - (1 - math.e)) < 1e-7
