@@ -48,7 +48,9 @@ def _reference_pages() -> dict[str, str]:
     for value, name in _public_names().items():
         module = value.__module__.removeprefix("torchznn.")
         page = next(page for page, (_, modules, _) in REFERENCE.items() if module.startswith(modules))
-        pages[page] += f"\n::: {value.__module__}.{value.__name__}\n    options: {{heading: {name}, toc_label: {name}}}\n"
+        pages[page] += (
+            f"\n::: {value.__module__}.{value.__name__}\n    options: {{heading: {name}, toc_label: {name}}}\n"
+        )
     return pages
 
 
@@ -69,7 +71,10 @@ def main() -> None:
     shutil.copytree(ROOT / "docs" / "images", STAGE / "images")
     (STAGE / "reference").mkdir()
     pages = {page.name: _for_the_site(page.read_text(encoding="utf-8")) for page in ROOT.glob("docs/*.md")}
-    pages |= {name: (ROOT / source).read_text(encoding="utf-8").replace("](docs/", "](") for name, source in ROOT_PAGES.items()}
+    pages |= {
+        name: (ROOT / source).read_text(encoding="utf-8").replace("](docs/", "](")
+        for name, source in ROOT_PAGES.items()
+    }
     pages |= {f"reference/{name}.md": text for name, text in _reference_pages().items()}
     for name, text in pages.items():
         (STAGE / name).write_text(text, encoding="utf-8")
@@ -82,7 +87,9 @@ class PlainDocstrings(griffe.Extension):
         if obj.docstring is None:
             return
         text, prompt, example = obj.docstring.value.partition(">>>")
-        text = re.sub(r"`[^`]*`|\*(?=batch|shape|state|problem)", lambda found: r"\*" if found[0] == "*" else found[0], text)
+        text = re.sub(
+            r"`[^`]*`|\*(?=batch|shape|state|problem)", lambda found: r"\*" if found[0] == "*" else found[0], text
+        )
         obj.docstring.value = f"{text}```pycon\n{prompt}{example}\n```" if prompt else text
 
 
