@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ["zeroing", "collocation", "tracker", "arm", "learning", "control", "hopfield", "clifford", "features"]
+NAMES = [
+    "zeroing",
+    "collocation",
+    "studies",
+    "tracker",
+    "arm",
+    "learning",
+    "control",
+    "hopfield",
+    "clifford",
+    "features",
+]
 
 if __name__ == "__main__":
     codes = [subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]]).returncode for name in NAMES]

@@ -4,6 +4,7 @@ defaults:
   - model: gznn
   - problem: glme1
   - activation: null
+  - law: null
   - noise: null
   - experiment: null
 

@@ -41,6 +41,8 @@ from .zeroing import activations as activations
 from .zeroing import laws as laws
 from .zeroing.baselines import PDNN as PDNN
 from .zeroing.baselines import GetzMarsden as GetzMarsden
+from .zeroing.discrete.network import Discrete as Discrete
+from .zeroing.discrete.stream import Stream as Stream
 from .zeroing.laws.law import Law as Law
 from .zeroing.laws.noise import RandomNoise as RandomNoise
 from .zeroing.networks import DZNN as DZNN
@@ -65,6 +67,8 @@ from .zeroing.problems.minimize import Minimize as Minimize
 from .zeroing.problems.quadratic_program import QuadraticProgram as QuadraticProgram
 from .zeroing.problems.sylvester import Lyapunov as Lyapunov
 from .zeroing.problems.sylvester import Sylvester as Sylvester
+from .zeroing.studies.compare import compare as compare
+from .zeroing.studies.study import Study as Study
 from .zeroing.tracking.tracker import Tracker as Tracker
 
 __version__: str

@@ -27,6 +27,7 @@ SMALL = {
     "clifford_chaotic": "duration=0.1 spacing=0.05",
     "clifford_contracting": "duration=0.3 timescale=discrete",
     "clifford_file": "network.path=network.yaml duration=0.1 spacing=0.05",
+    "compare": f"{BRIEF} starts=2 noises=[1.0] match_rate=10",
     "glme_comparison": f"{BRIEF} ~figures.rank_deficient ~figures.rank_deficient_second_start"
     " figures.full_rank.examples=[glme1,glme4]",
     "hopfield_4_1": "",

@@ -1,10 +1,11 @@
 """What all zeroing and gradient networks share: states, the field, and the choice of a route."""
 
+import copy
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -74,6 +75,16 @@ class Network(System, ABC):
     @abstractmethod
     def design(self, problem: Any) -> list[ErrorFunction]:
         """The error functions, in the order in which they depend on each other; the unknown's own comes last."""
+
+    def with_law(self, law: Law) -> Self:
+        """This network on the same problem under another law, which brings its own noise."""
+        model, (dtype, device) = copy.copy(self), self.problem.placement()
+        model._modules = dict(self._modules)
+        model.law = law.on(self.error_shape, torch.empty(0, dtype=dtype, device=device))
+        model.assembly = Assembly(self.problem, self.assembly.error_functions, model.law)
+        model.shapes = model.assembly.shapes
+        model.batch_shape()
+        return model
 
     @property
     def error_shape(self) -> tuple[int, ...]:

@@ -75,3 +75,15 @@ def test_yaml_limits(text, message):
     Path("in.yaml").write_text(text)
     with pytest.raises(tz.InputError, match=message):
         read_yaml("in.yaml")
+
+
+def test_a_plot_can_choose_states_entries_and_a_member():
+    y = torch.arange(5 * 2 * 3 * 3.0).view(5, 2, 3, 3)
+    sol = tz.Solution(torch.arange(5.0), y, y.sum((2, 3)), states={"v": -y[..., 0]})
+    matrix, vector, norms = sol.plot(["y", "v"], {"y": [(0, 1), (2, 2)], "v": 1}, member=1).axes
+    assert [line.get_label() for line in [*matrix.lines, *vector.lines]] == ["y[0, 1]", "y[2, 2]", "v[1]"]
+    assert vector.lines[0].get_ydata().tolist() == (-y[:, 1, 1, 0]).tolist()
+    assert norms.lines[0].get_ydata().tolist() == y[:, 1].sum((1, 2)).tolist()
+    for arguments, message in [({"states": "w"}, "no state 'w'"), ({"entries": [(5, 0, 0)]}, "no entry of y")]:
+        with pytest.raises(tz.InputError, match=message):
+            sol.plot(**arguments)

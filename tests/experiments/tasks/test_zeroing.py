@@ -72,6 +72,24 @@ def test_noise_rejection(run_task):
     assert max(metrics["constant_integral"], metrics["ramp_double_integral"]) < 1e-6
 
 
+def test_a_law_and_the_baselines(run_task):
+    options = ["problem=inverse", "model=znn", "model.noise='sin(2*t)'", "law=harmonic", "model.gain=8"]
+    assert run_task("simulate", *options)[0]["residual"] < 1e-5
+    assert run_task("simulate", "problem=inverse", "model=getz_marsden", "time.stop=2")[0]["residual"] < 1e-6
+    assert run_task("simulate", "problem=quadratic", "model=pdnn", *SHORT)[0]["distance"] < 0.05
+
+
+def test_the_comparison_command(run_task):
+    ours = "{name:=ours,model:znn,gain:20,law:{option:activated_integral,integral_gain:30},activation:power_sigmoid}"
+    models = f"models=[gnn,{{model:znn,dt:0.01,formula:euler}},{ours.replace('=ours', repr('=ours'))}]"
+    metrics, folder = run_task("simulate", "experiment=compare", models, "noises=[null,1]", "starts=3", "time.stop=2")
+    table = tz.load(folder / "study.npz").to_pandas()
+    assert table.loc["ZNN, euler", "steady_error"]["1"] == pytest.approx(2 / 10, rel=0.01)
+    assert metrics["best_model"] == "=ours" and metrics["least_steady_error"] < 1e-7
+    assert "'=ours" in (folder / "study.csv").read_text()
+    assert {"study.tex", "study.pdf", "study.mat", "study.png"} <= {path.name for path in folder.iterdir()}
+
+
 T = np.linspace(2, 3, 41)
 A = np.stack([[3 + np.cos(T), np.sin(T)], [0 * T, 2 + 0 * T]]).transpose(2, 0, 1)
 B = np.stack([T, 0.001 + 0 * T], 1)

@@ -244,3 +244,16 @@ def test_zero_noise_is_no_noise(zero):
 def test_a_bad_law_is_told_why(arguments, message):
     with pytest.raises(tz.InputError, match=message):
         tz.ZNN(PROBLEM, **arguments())
+
+
+def test_a_gain_with_a_pole_at_a_breakpoint():
+    sol = tz.solve(tz.ZNN(PROBLEM, lambda t: torch.where(t < 1, 2 / (1 - t), 2.0)), START, T, breakpoints=[1.0])
+    assert (sol.residual - sol.residual[0] * (1 - T).clamp(min=0) ** 2).abs().max() < 1e-6
+
+
+def test_a_finite_time_activation_in_ones_own_field():
+    def field(t, z):
+        return torch.stack([t.cos(), t.cos() - 2 * tz.activations.SignPower(0.5)(z[1] - z[0])])
+
+    y = tz.solve(field, [5.0, 6.0], [0.0, 0.5, 5.0], max_steps=2000).y
+    assert (y[:, 1] - y[:, 0] - torch.tensor([1, 0.25, 0])).abs().max() < 1e-6

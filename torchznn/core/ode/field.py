@@ -1,20 +1,24 @@
 """A system's own `forward` as a flow: calling it with times that keep their precision, and looking inside it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.boundary_layer import LAYER, Layer, boundary_layer
 from torchznn.core.errors import InputError
-from torchznn.core.ode.flow import Flow, Step
+from torchznn.core.ode.flow import Flow, Linearization, Step
 from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import cast
 
 Field = Callable[[Tensor, Tensor], Tensor]
 
 _NUDGE = 1e-3
+# The boundary layer widens by this factor whenever Newton's method has struggled this many times.
+_WIDENING, _PATIENCE = 10, 15
 # A field that takes only float32 times is refused if they are rounded by more than this share of the run.
 _TIME_ROUNDING = 1e-4
 
@@ -110,11 +114,24 @@ def field_traces(field: FullTime, y: Tensor, start: float) -> list[Trace]:
 class FieldFlow(Flow):
     """A field, with a record of how large each entry of the state and its error have been."""
 
+    #: How wide the boundary layer may grow, as a share of the largest entry.
+    layer_share = 0.0
+
     def __init__(self, field: Field, batch_dims: int, y0: Tensor) -> None:
         super().__init__(field, batch_dims)
-        self.peak = y0.detach().abs()
+        self.peak, self._struggles = y0.detach().abs(), 0
         #: As a share of the tolerance; None under a method that does not tell.
         self.worst_error: Tensor | None = None
+
+    def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Linearization]:
+        layer = LAYER.get()
+        self._struggles += cautious
+        if layer is not None and cautious and self._struggles % _PATIENCE == 0:
+            # A layer that is narrower than the tolerance of the states that meet in it makes the steps crawl.
+            widest = max(layer.width, self.layer_share * float(self.peak.max()))
+            LAYER.set(layer := Layer(min(_WIDENING * layer.width, widest)))
+        with boundary_layer(layer and layer._replace(secant=cautious)):
+            return super().linearize(frames, points, cautious)
 
     def accept(self, step: Step) -> None:
         self.peak = torch.maximum(self.peak, step.y.detach().abs())

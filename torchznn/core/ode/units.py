@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchznn.core.boundary_layer import Layer, boundary_layer
 from torchznn.core.errors import SolverError
 from torchznn.core.ode.adaptive import integrate
 from torchznn.core.ode.failures import Failures
@@ -49,9 +50,10 @@ def run_in_own_units(field: Field, y0: Tensor, batch_dims: int, t: Tensor, setti
 
     def attempt(units: Tensor | None) -> Run:
         flow, failures = FieldFlow(field, batch_dims, y0), Failures(y0.shape[:batch_dims])
-        flow.units = units
+        flow.units, flow.layer_share = units, 10 * settings.rtol
         try:
-            return Run(flow, *integrate(flow, y0, t, settings, failures), failures)
+            with boundary_layer(_layer(y0, settings)):
+                return Run(flow, *integrate(flow, y0, t, settings, failures), failures)
         except SolverError as error:
             return Run(flow, error.partial, {"method": settings.method}, failures, error)
 
@@ -128,3 +130,10 @@ def _rate_noise(flow: FieldFlow, t: Tensor, y: Tensor) -> Tensor:
     step = math.sqrt(torch.finfo(y.dtype).eps) * irregular_like(y) * y
     rates = torch.stack([flow.rate(t, y - index * step) for index in range(_NOISE_SAMPLES)])
     return rates.diff(3, dim=0).abs().amax(0).nan_to_num(math.inf) / 4
+
+
+def _layer(y0: Tensor, settings: Settings) -> Layer:
+    """Where a field's finite-time activations are rounded off: within the tolerance of its smallest entry."""
+    sizes = y0.detach().abs()
+    smallest = float(sizes.where(sizes > 0, 1).min().clamp(max=1))
+    return Layer((settings.atol + settings.rtol) * smallest)

@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_LINES = 12
+# Colours that readers with a colour deficiency can tell apart (Okabe and Ito), and dashes for print in grey.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (3, 3)))
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """The look of one of several curves, in which those that coincide stay visible."""
+    return {"color": _COLOURS[index % len(_COLOURS)], "linestyle": _DASHES[index % len(_DASHES)], "linewidth": 1.2}
 
 
 def panels(rows: int = 1, columns: int = 1, **options: Any) -> tuple["Figure", list["Axes"]]:

@@ -1,27 +1,26 @@
 """Experiments that compare networks, activations and noise rejection."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import OmegaConf
 from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.results.base import to_numpy
-from torchznn.core.results.plotting import draw_entries, draw_norm, panels, plain
-from torchznn.core.tensors import as_tensor, choice, positive
-from torchznn.experiments.runtime.catalog import CONFIGS
-from torchznn.experiments.runtime.config import build
+from torchznn.core.results.plotting import draw_entries, draw_norm, line_style, panels
+from torchznn.core.results.solution import Solution
+from torchznn.core.tensors import as_tensor, positive
+from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
-from torchznn.experiments.tasks.zeroing import SimulationSettings, SolveSettings, distance, settling_time, simulate
-from torchznn.zeroing.laws.noise import RandomNoise
+from torchznn.experiments.tasks.comparison import noise_of, option, study
+from torchznn.experiments.tasks.zeroing import SimulationSettings, SolveSettings, network, starting_value
 from torchznn.zeroing.networks import DZNN, GNN, IMRNN, NNN, ZNN
 from torchznn.zeroing.problems.matrix_equation import MatrixEquation, Pseudoinverse
-
-# Curves that coincide stay visible with different dashes.
-_DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (3, 3)))
+from torchznn.zeroing.studies.metrics import distance
+from torchznn.zeroing.studies.study import Study
 
 
 @dataclass(kw_only=True)
@@ -51,17 +50,22 @@ class NoiseSettings(SolveSettings):
     disturbances: dict[str, Any]
 
 
-def _option(group: str, name: str, **arguments: Any) -> Any:
-    """The object that an option of a config group describes."""
-    choice(name, group, sorted(path.stem for path in (CONFIGS / group).glob("*.yaml")))
-    node = OmegaConf.load(CONFIGS / group / f"{name}.yaml")
-    return build(OmegaConf.masked_copy(node, [key for key in node if key != "defaults"]), **arguments)  # type: ignore[arg-type, misc]
-
-
 def limit(problem: MatrixEquation, t: Tensor, y0: Tensor) -> Tensor:
     """A†BC† + Y₀ − A†AY₀CC†: the least-squares solution that keeps the start's part in the null spaces."""
     c = problem.coefficients(t, y0.dtype, 0)
     return problem.direct(c) + y0 - c.pinv("A") @ c["A"] @ y0 @ c["C"] @ c.pinv("C")
+
+
+def _distance_to_limit(model: Any, sol: Solution) -> Tensor:
+    problem = model.problem
+    return distance(sol, problem.solution(sol.t) if isinstance(model, DZNN) else limit(problem, sol.t, sol.y[0]))
+
+
+def _record(run: Run, result: Study, keys: Mapping[tuple[str, str], str]) -> None:
+    """Save the solution and log the error of each model and noise, under its key."""
+    for (name, noise), key in keys.items():
+        run.save(key, result.solutions[name, noise])
+        run.curve(f"error/{key}", result.errors[result.models.index(name)][result.noises.index(noise)], result.t)
 
 
 def compare_networks(config: ComparisonSettings, run: Run) -> Metrics:
@@ -70,36 +74,35 @@ def compare_networks(config: ComparisonSettings, run: Run) -> Metrics:
         columns = len(setup.examples)
         figure, axes = panels(4, columns, figsize=(4.6 * columns, 11.5))
         for column, example in enumerate(setup.examples):
-            errors, gaps, states, residuals = axes[column::columns]
-            problem, worst, target = _option("problem", example), 0.0, None
-            for index, name in enumerate(config.models):
-                # TZNN applies to the first example alone.
-                if name == "tznn" and example != "glme1":
-                    continue
-                model = _option("model", name, problem=problem, gain=config.gain)
-                sol = simulate(config, run, model, setup.start)
-                target = limit(problem, sol.t, sol.y[0])
-                gap = distance(sol, problem.solution(sol.t) if isinstance(model, DZNN) else target)
-                style: dict[str, Any] = {"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)]}
-                draw_norm(errors, sol.t, sol.errors["E"], name.upper(), **style)
-                draw_norm(gaps, sol.t, gap, **style)
-                draw_entries(states, sol.t, sol.y.flatten(1)[:, :4], **style)
-                draw_norm(residuals, sol.t, problem.residual(sol.t, sol.y), **style)
-                run.save(f"{example}_{setup.start}_{name}", sol)
-                run.curve(f"error/{example}_{setup.start}_{name}", gap)
-                worst = max(worst, float(gap[-1]))
-            if target is None:
+            problem = build(option("problem", example))
+            # TZNN applies to the first example alone. It comes last, so that the others keep their colours.
+            names = sorted((name for name in config.models if name != "tznn" or example == "glme1"), key="tznn".__eq__)
+            if not names:
                 raise InputError(f"None of the models {list(config.models)} applies to {example}.")
-            shown = to_numpy(torch.cat([target, problem.solution(sol.t)]).flatten(1)[:, :4])
-            margin = 0.3 * np.ptp(shown) + 0.01
-            states.set(ylim=(shown.min() - margin, shown.max() + margin), title="First four entries of Y")
-            errors.set(title=f"{example}, {setup.start} start: each model's own error")
-            errors.legend(fontsize="small", ncols=2)
-            gaps.set(title="Distance to the model's limit")
-            residuals.set(title="Residual ‖Aᵀ(AYC − B)Cᵀ‖", xlabel="t")
-            metrics[f"{example}_{setup.start}_distance"] = worst
+            models = {name.upper(): build(option("model", name, gain=config.gain), problem=problem) for name in names}
+            result = study(config, run, models, starting_value(setup.start, problem), measure=_distance_to_limit)
+            _record(run, result, {(name, ""): f"{example}_{setup.start}_{name.lower()}" for name in models})
+            _draw_example(axes[column::columns], result, problem, f"{example}, {setup.start} start")
+            metrics[f"{example}_{setup.start}_distance"] = max(float(row[0][-1].max()) for row in result.errors)
         run.figure(title, figure)
     return {**metrics, "worst_distance": max(map(float, metrics.values()))}
+
+
+def _draw_example(axes: Sequence[Any], result: Study, problem: MatrixEquation, title: str) -> None:
+    errors, gaps, states, residuals = axes
+    result.draw(gaps)
+    for index, ((name, _), sol) in enumerate(result.solutions.items()):
+        assert sol.residual is not None
+        draw_norm(errors, sol.t, sol.errors["E"], name, **line_style(index))
+        draw_entries(states, sol.t, sol.y.flatten(1)[:, :4], **line_style(index))
+        draw_norm(residuals, sol.t, sol.residual, **line_style(index))
+    shown = to_numpy(torch.cat([limit(problem, sol.t, sol.y[0]), problem.solution(sol.t)]).flatten(1)[:, :4])
+    margin = 0.3 * np.ptp(shown) + 0.01
+    states.set(ylim=(shown.min() - margin, shown.max() + margin), title="First four entries of Y")
+    errors.set(title=f"{title}: each model's own error")
+    errors.legend(fontsize="small", ncols=2)
+    gaps.set(title="Distance to the model's limit")
+    residuals.set(title="Residual ‖Aᵀ(AYC − B)Cᵀ‖", xlabel="t")
 
 
 def _decay_rate(t: Tensor, gap: Tensor) -> float:
@@ -110,85 +113,69 @@ def _decay_rate(t: Tensor, gap: Tensor) -> float:
 
 
 def compare_inverse_networks(config: InverseComparisonSettings, run: Run) -> Metrics:
-    A = as_tensor(OmegaConf.to_container(config.A), "A")
-    problem = Pseudoinverse(A)
-    eigenvalues = torch.linalg.svdvals(A) ** 2
-    # Each network with its decay rates at gain 1.
-    networks: dict[str, tuple[Any, dict[str, Any], Tensor]] = {
-        "GNN": (GNN, {}, eigenvalues),
-        "ZNN": (ZNN, {}, torch.ones_like(eigenvalues)),
-        "NNN": (NNN, {}, eigenvalues**2 + 1),
-    }
+    problem = Pseudoinverse(as_tensor(plain(config.A), "A"))
+    models: dict[str, Any] = {kind.__name__: kind(problem, config.gain) for kind in (GNN, ZNN, NNN)}
     for regularization, power in config.imrnn:
-        options = {"regularization": regularization, "power": power}
-        networks[f"IMRNN ({regularization}, {power})"] = IMRNN, options, (eigenvalues**2 + regularization) ** power
+        models[f"IMRNN ({regularization}, {power})"] = IMRNN(problem, config.gain, regularization, power)
+    keys = {name: "_".join(name.lower().translate(str.maketrans("(,)", "   ")).split()) for name in models}
     metrics: Metrics = {}
     figure, (equal_gain, equal_rate) = panels(1, 2, sharey=True)
-    for index, (label, (kind, options, rates)) in enumerate(networks.items()):
-        key = "_".join(label.lower().translate(str.maketrans("(,)", "   ")).split())
-        levelled = positive(config.fastest_rate, "fastest_rate") / float(rates.max())
-        for axes, gain, suffix in ((equal_gain, config.gain, ""), (equal_rate, levelled, "_levelled")):
-            sol = simulate(config, run, kind(problem, gain, **options))
-            gap = distance(sol, problem.solution(sol.t))
-            draw_norm(axes, sol.t, gap, label, linestyle=_DASHES[index % len(_DASHES)])
-            run.save(key + suffix, sol)
-            run.curve(f"error/{key}{suffix}", gap)
-            metrics[f"{key}_rate{suffix}"] = _decay_rate(sol.t, gap)
+    rate = positive(config.fastest_rate, "fastest_rate")
+    for axes, matched, suffix in ((equal_gain, None, ""), (equal_rate, rate, "_levelled")):
+        result = study(
+            config, run, models, starting_value(config.start, problem), measure="distance", match_rate=matched
+        )
+        result.draw(axes)
+        _record(run, result, {(name, ""): key + suffix for name, key in keys.items()})
+        for key, (gap,) in zip(keys.values(), result.errors, strict=True):
+            metrics[f"{key}_rate{suffix}"] = _decay_rate(result.t, gap[:, 0])
     equal_gain.set(title=f"At equal gain, {config.gain:g}", xlabel="t", ylabel="‖X − A†‖")
-    equal_rate.set(title=f"At equal fastest rate, {config.fastest_rate:g}", xlabel="t")
+    equal_rate.set(title=f"At equal fastest rate, {rate:g}", xlabel="t")
     equal_rate.legend(fontsize="small")
     run.figure("comparison", figure)
     return metrics
 
 
 def compare_activations(config: ActivationSettings, run: Run) -> Metrics:
-    problem, metrics = build(config.problem), {}
+    problem = build(config.problem)
+    keys = {name.replace("_", " "): name for name in config.activations}
+    models: dict[str, Any] = {
+        name: network(config.model, problem, option("activation", key)) for name, key in keys.items()
+    }
+    result = study(config, run, models, starting_value(config.start, problem), measure="error", threshold=1e-6)
+    _record(run, result, {(name, ""): key for name, key in keys.items()})
     figure, (asymptotic, finite) = panels(1, 2, sharey=True)
-    for index, name in enumerate(config.activations):
-        activation = _option("activation", name)
-        sol = simulate(config, run, build(config.model, problem=problem, activation=activation))
-        error = sol.errors["E"]
+    first = result.errors[0][0][0].max()
+    for index, (name, model) in enumerate(models.items()):
         # The norm bounds every entry, so its settling time bounds theirs.
-        bound = activation.settling_time(error[0], config.model.gain).max()
+        bound = model.law.activation.settling_time(first, config.model.gain).max()
         axes = finite if bound.isfinite() else asymptotic
-        draw_norm(axes, sol.t, error, name.replace("_", " "), color=f"C{index}")
-        if bound < sol.t[-1]:
-            axes.axvline(float(bound), color=f"C{index}", linestyle=":", linewidth=1)
-        run.save(name, sol)
-        run.curve(f"error/{name}", error)
-        metrics[f"{name}_settling_time"] = settling_time(sol.t, error, 1e-6)
-    asymptotic.set(title="Asymptotic laws", xlabel="t", ylabel="‖E‖", ylim=(1e-12, 5 * float(error.max())))
-    finite.set(title="Finite-time laws; dotted: bounds", xlabel="t")
+        result.draw(axes, models=[name])
+        if bound < result.t[-1]:
+            axes.axvline(float(bound), color=line_style(index)["color"], linestyle=":", linewidth=0.8)
+    asymptotic.set(title="Asymptotic laws", xlabel="t", ylabel="‖E‖", ylim=(1e-12, 5 * float(first)))
+    finite.set(title="Finite-time laws; vertical: bounds", xlabel="t")
     for axes in (asymptotic, finite):
         if axes.lines:
             axes.legend(fontsize="small")
     run.figure("activations", figure)
-    return dict(metrics)
+    times = result.figures["settling_time"][:, 0].tolist()
+    return {f"{key}_settling_time": time for key, time in zip(keys.values(), times, strict=True)}
 
 
 def reject_noise(config: NoiseSettings, run: Run) -> Metrics:
     problem = build(config.problem)
-    shape = build(config.model, problem=problem).error_shape
     single = {"integral_gain": config.integral_gain}
     laws = {
         "plain": {},
         "integral": single,
-        "double_integral": {**single, "double_integral_gain": config.double_integral_gain},
+        "double integral": {**single, "double_integral_gain": config.double_integral_gain},
     }
-    metrics: Metrics = {}
-    figure, panes = panels(1, len(config.disturbances), sharey=True)
-    for axes, (kind, value) in zip(panes, config.disturbances.items(), strict=True):
-        value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-        noise = RandomNoise(shape, **value) if isinstance(value, dict) else value
-        for name, law in laws.items():
-            sol = simulate(config, run, build(config.model, problem=problem, noise=noise, **law))
-            error = sol.errors["E"]
-            draw_norm(axes, sol.t, error, name.replace("_", " "))
-            run.save(f"{kind}_{name}", sol)
-            run.curve(f"error/{kind}_{name}", error)
-            metrics[f"{kind}_{name}"] = float(error[-len(error) // 5 :].square().mean().sqrt())
-        axes.set(title=f"{plain(kind).capitalize()} disturbance", xlabel="t")
-    panes[0].set(ylabel="‖E‖")
-    panes[0].legend(fontsize="small")
-    run.figure("noise", figure)
-    return metrics
+    models = {name: network(config.model, problem, config.activation, **law) for name, law in laws.items()}
+    shape = models["plain"].error_shape
+    noises = {kind: noise_of(value, shape, config.seed) for kind, value in plain(config.disturbances).items()}
+    result = study(config, run, models, starting_value(config.start, problem), noises, measure="error")
+    keys = {(name, kind): f"{kind}_{name.replace(' ', '_')}" for name in models for kind in noises}
+    _record(run, result, keys)
+    run.figure("noise", result.plot())
+    return dict(zip(keys.values(), result.figures["steady_error"].flatten().tolist(), strict=True))

@@ -14,9 +14,9 @@ import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
+from torchznn.core.io.csv_writer import write_csv
 from torchznn.core.io.files import atomic
 from torchznn.core.results.base import Result
-from torchznn.experiments.runtime.csv_writer import write_csv
 from torchznn.experiments.runtime.devices import Automatic
 from torchznn.experiments.runtime.earlier_runs import spare
 from torchznn.experiments.runtime.processes import is_distributed, is_primary
@@ -45,7 +45,7 @@ class Run:
     ) -> None:
         self.folder, self.sweep, self.alone = folder, sweep, alone
         self._device = device
-        self.errors: dict[str, tuple[str, list[int], list[float]]] = {}
+        self.errors: dict[str, tuple[str, str, list[float], list[float]]] = {}
         self._writer: SummaryWriter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,15 +136,19 @@ class Run:
     def _add(self, summary: Summary, step: int = 0) -> None:
         self.writer._get_file_writer().add_summary(summary, step)
 
-    def curve(self, tag: str, values: Tensor) -> None:
-        """Log `values` (T, *batch) against the row number; a batch logs its largest member."""
+    def curve(self, tag: str, values: Tensor, t: Tensor | None = None) -> None:
+        """Log `values` (T, *batch) against the row number; a batch logs its largest member.
+
+        A sweep's figure draws errors against the times `t`, where they are given.
+        """
         if not self.primary or not values.numel():
             return
         steps = sorted({*range(0, len(values), math.ceil(len(values) / MAX_CURVE_POINTS)), len(values) - 1})
         series = values.detach()[steps].reshape(len(steps), -1).amax(1).double().tolist()
         is_error = tag.startswith("error/")
         if is_error:
-            self.errors[tag] = tag, steps, series
+            places = [float(step) for step in steps] if t is None else t[steps].tolist()
+            self.errors[tag] = tag, "sample" if t is None else "t", places, series
         for step, value in zip(steps, series, strict=True):
             points = {tag: value}
             if is_error and value > 0:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from torchznn.core.results.plotting import plain
+from torchznn.core.results.plotting import line_style, plain
 from torchznn.experiments.sweeps.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -110,14 +110,11 @@ def _draw_histories(axes: "Axes", traced: Sequence[Outcome], varied: Sequence[st
     shown = traced[:: math.ceil(len(traced) / MAX_HISTORIES)]
     for i, outcome in enumerate(shown):
         assert outcome.curve
-        tag, steps, values = outcome.curve
-        # Dashes let a curve show through another that it coincides with.
-        style = "-" if i % 2 == i // 10 else "--"
-        label = _label(outcome, varied) or str(outcome.job)
-        axes.plot(steps, values, color=f"C{i % 10}", linestyle=style, linewidth=1.2, label=label)
-    if any(value > 0 for outcome in shown if outcome.curve for value in outcome.curve[2]):
+        tag, axis, places, values = outcome.curve
+        axes.plot(places, values, label=_label(outcome, varied) or str(outcome.job), **line_style(i))
+    if any(value > 0 for outcome in shown if outcome.curve for value in outcome.curve[3]):
         axes.set_yscale("log", nonpositive="mask")
-    axes.set(xlabel="sample", ylabel=plain(tag), title=f"{len(shown)} of the jobs" * (len(shown) < len(traced)))
+    axes.set(xlabel=axis, ylabel=plain(tag), title=f"{len(shown)} of the jobs" * (len(shown) < len(traced)))
     axes.grid(alpha=0.25)
     _legend(axes)
 

@@ -30,7 +30,8 @@ class Outcome:
     folder: str = ""
     objective: str = ""
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    curve: tuple[str, list[int], list[float]] | None = None  # the tag, steps and values of its main error
+    #: Its main error: the tag, the name of the axis, the places on it, and the values.
+    curve: tuple[str, str, list[float], list[float]] | None = None
     error: str | None = "It did not finish; it may have been stopped, or have run out of time or memory."
 
     @classmethod

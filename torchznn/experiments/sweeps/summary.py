@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torchznn.core.io.csv_writer import write_csv
 from torchznn.core.io.files import atomic
-from torchznn.experiments.runtime.csv_writer import write_csv
 from torchznn.experiments.runtime.earlier_runs import spare
 from torchznn.experiments.runtime.terminal import show
 from torchznn.experiments.sweeps.figure import comparison

@@ -43,8 +43,8 @@ def track(config: TrackerSettings, run: Run) -> Metrics:
     assert sol.residual is not None
     run.save("solution", sol)
     run.figure("solution", sol.plot())
-    run.curve("error/prediction", sol.residual)
-    run.curve("error/held", sol.errors["held"])
+    run.curve("error/prediction", sol.residual, sol.t)
+    run.curve("error/held", sol.errors["held"], sol.t)
     return {
         "error": sol.residual.median().item(),
         "held_error": sol.errors["held"].median().item(),

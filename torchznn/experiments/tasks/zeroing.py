@@ -1,6 +1,5 @@
 """The default task: one network on one problem."""
 
-import itertools
 import math
 import time
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from torchznn.core.errors import InputError
-from torchznn.core.linalg import frobenius
 from torchznn.core.ode.solve import solve as solve_system
 from torchznn.core.results.plotting import draw_entries, draw_norm
 from torchznn.core.results.solution import Solution
@@ -24,13 +22,7 @@ from torchznn.experiments.runtime.schema import Settings
 from torchznn.zeroing.base import Network
 from torchznn.zeroing.problems.base import Problem
 from torchznn.zeroing.problems.equation import Equation
-
-#: A distance to the solution below this counts as settled.
-SETTLED = 1e-3
-#: An error has settled only if it stays below the level for at least this share of the run.
-MIN_SETTLED_SHARE = 0.1
-#: And for this many times as long as any earlier dip below the level, after which it rose again.
-DIP_MARGIN = 2.0
+from torchznn.zeroing.studies.metrics import distance, settling_time
 
 
 @dataclass(kw_only=True)
@@ -64,6 +56,7 @@ class SolveSettings(SimulationSettings):
     problem: Any = None
     model: Any = None
     activation: Any = None
+    law: Any = None
     noise: Any = None
 
 
@@ -98,57 +91,36 @@ def starting_value(start: Any, problem: Problem) -> Any:
     return (torch.arange(1, problem.shape[-1] + 1) * (start == "second")).expand(problem.shape)
 
 
-def simulate(config: SimulationSettings, run: Run, model: Network, start: Any = None) -> Solution:
-    """Solve with the config's dtype, times, start and solver settings."""
+def network(model: Any, problem: Problem, activation: Any = None, law: Any = None, **arguments: Any) -> Network:
+    """The network that these config nodes describe. With a law, the model's gain and the activation are the law's."""
+    given = {} if activation is None else {"activation": build(activation)}
+    if law is not None:
+        given = {"law": build(law, **given), "gain": None}
+    return build(model, problem=problem, **given, **arguments)
+
+
+def placed(config: SimulationSettings, run: Run, model: Network) -> Network:
+    """The model itself, moved to the config's dtype and device."""
     dtype = getattr(torch, choice(config.dtype, "dtype", ("float64", "float32")))
     work = workloads.matrix_equation((signal.shape for signal in model.problem.signals.values()), config.time.points)
-    model = (model.float() if dtype == torch.float32 else model).to(run.device_for(*work))
+    return (model.float() if dtype == torch.float32 else model).to(run.device_for(*work))
+
+
+def simulate(config: SimulationSettings, run: Run, model: Network, start: Any = None) -> Solution:
+    """Solve with the config's dtype, times, start and solver settings."""
+    model = placed(config, run, model)
     y0 = starting_value(config.start if start is None else start, model.problem)
     with run.progress(type(model).__name__) as progress, torch.no_grad():
         return solve_system(model, y0, output_times(config, model.problem), **plain(config.solver), progress=progress)
-
-
-def distance(sol: Solution, target: Tensor) -> Tensor:
-    """‖y − target‖ at each time, (T, *batch); the batch of `target` is the problem's."""
-    assert sol.residual is not None
-    extra = sol.y.ndim - target.ndim
-    gap = sol.y - target.view(len(target), *[1] * extra, *target.shape[1:])
-    return frobenius(gap.reshape(*sol.residual.shape, -1, 1))
-
-
-def settling_time(t: Tensor, gap: Tensor, level: float = SETTLED) -> float:
-    """The first output time from which every member's `gap` stays below `level`.
-
-    It is NaN if there is none, and also if the end of the run may be only a dip: it is short, or not clearly longer
-    than an earlier dip, or the gap is climbing back to the level.
-    """
-    times = t.tolist()
-    worst = gap.reshape(len(t), -1).amax(1).tolist()
-    below = itertools.groupby(range(len(times)), key=lambda row: worst[row] < level)
-    stretches = [list(rows) for is_below, rows in below if is_below]
-    if not stretches or stretches[-1][-1] < len(times) - 1:
-        return math.nan
-    *dips, last = stretches
-    held = times[-1] - times[last[0]]
-    # A stretch from the very start is no dip: the run began on the solution, and was then disturbed.
-    longest_dip = max((times[dip[-1] + 1] - times[dip[0]] for dip in dips if dip[0] > 0), default=0.0)
-    if held < MIN_SETTLED_SHARE * (times[-1] - times[0]) or held < DIP_MARGIN * longest_dip:
-        return math.nan
-    at_new_height = worst[-1] >= max(worst[row] for row in last[len(last) // 2 :])
-    slope = (worst[-1] - worst[-2]) / (times[-1] - times[-2])
-    if at_new_height and worst[-1] + slope * held >= level:
-        return math.nan
-    return times[last[0]]
 
 
 def solve(config: SolveSettings, run: Run) -> Metrics:
     if config.problem is None or config.model is None:
         raise InputError("This task needs a model and a problem, such as model=gznn problem=glme1.")
     problem = build(config.problem)
-    law = {} if config.activation is None else {"activation": build(config.activation)}
+    model = network(config.model, problem, config.activation, config.law)
     if config.noise is not None:
-        law["noise"] = build(config.noise, shape=build(config.model, problem=problem).error_shape)
-    model = build(config.model, problem=problem, **law)
+        model = model.with_law(model.law.with_noise(build(config.noise, shape=model.error_shape)))
     began = time.perf_counter()
     sol = simulate(config, run, model)
     seconds = time.perf_counter() - began
@@ -166,7 +138,7 @@ def solve(config: SolveSettings, run: Run) -> Metrics:
     errors.legend(fontsize="small")
     run.figure("solution", figure)
     for name, norm in {"residual": sol.residual, "distance": gap, **sol.errors}.items():
-        run.curve(f"error/{name}", norm)
+        run.curve(f"error/{name}", norm, sol.t)
     return {
         "residual": float(sol.residual[-1].max()),
         "distance": float(gap[-1].max()),

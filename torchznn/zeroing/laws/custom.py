@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Custom(Law):
         parameters: numbers by name, which the function gets as keyword arguments. Each may be an `nn.Parameter`,
             and a tensor (*batch) runs a batch of laws.
         gain: the rate of what the law does not see, such as a pseudoinverse's part in a turning null space. By
-            default it is the law's own rate at an error near 1.
+            default it is the parameter of that name, or else the law's own rate at an error near 1.
 
     >>> law = tz.laws.Custom(lambda t, E, z: (-10 * E - 25 * z, E), states=1)
     >>> sol = tz.solve(tz.ZNN(tz.Inverse([["2 + sin(t)"]]), law=law, noise=1.0), None, [0.0, 5.0])
@@ -50,6 +50,9 @@ class Custom(Law):
         parameters: Mapping[str, Any] | None = None,
         gain: Any = None,
     ) -> None:
+        parameters = dict(parameters or {})
+        self._parameter_names = list(parameters)
+        gain = parameters.pop("gain", gain)
         super().__init__(1.0 if gain is None else gain)
         if isinstance(function, type) or not callable(function):
             raise InputError(f"A law is a function of t, E and its states; got {function!r:.80}.")
@@ -59,11 +62,10 @@ class Custom(Law):
         self.state_names = _names(states)
         self.order = len(self.state_names)
         self.coefficients = nn.Module()
-        for name, value in (parameters or {}).items():
+        for name, value in parameters.items():
             if not isinstance(name, str) or not name.isidentifier() or hasattr(self.coefficients, name):
                 raise InputError(f"{name!r:.80} cannot be the name of a law's parameter. Choose another.")
             keep(self.coefficients, name, as_tensor(value, name, real=True))
-        self._parameter_names = list(parameters or {})
         self.linear = self.elementwise = self.affine = self._separable = False
 
     @property
@@ -85,8 +87,13 @@ class Custom(Law):
     def batch_shape(self) -> tuple[int, ...]:
         return broadcast_batches(**{name: x.shape for name, x in ({"gain": self.gain} | self._values()).items()})
 
+    def with_gain(self, gain: Tensor) -> Self:
+        if "gain" not in self._parameter_names:
+            raise InputError('Its law has no gain to set; give it parameters={"gain": ...}.')
+        return super().with_gain(gain)
+
     def _values(self) -> dict[str, Tensor]:
-        return {name: getattr(self.coefficients, name) for name in self._parameter_names}
+        return {name: getattr(self if name == "gain" else self.coefficients, name) for name in self._parameter_names}
 
     def activate(self, e: Tensor) -> Tensor:
         """The F with which a law without states or time is the standard one."""

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -153,12 +153,28 @@ class Law(nn.Module):
         """Whether the members of a batch differ at most in their gain and their noise."""
         return self.integral_gain.ndim == self.double_integral_gain.ndim == 0
 
-    def on(self, error_shape: tuple[int, ...], like: Tensor, noise: Any = None) -> "Law":
-        """A law with the same parameters for one network's error, with this `noise` if any is given."""
+    def copy(self) -> Self:
+        """A law that shares this one's parameters, and whose attributes can be replaced."""
         law = copy.copy(self)
         law._modules, law._buffers, law._parameters = dict(law._modules), dict(law._buffers), dict(law._parameters)
-        if noise is not None:
-            law.noise = _as_noise(noise)
+        return law
+
+    def with_noise(self, noise: Any) -> Self:
+        law = self.copy()
+        law.noise = _as_noise(noise)
+        return law
+
+    def with_gain(self, gain: Tensor) -> Self:
+        if not self.steady:
+            raise InputError("Its gain is not a number.")
+        law = self.copy()
+        del law.gain
+        keep(law, "gain", gain)
+        return law
+
+    def on(self, error_shape: tuple[int, ...], like: Tensor, noise: Any = None) -> Self:
+        """A copy for one network's error, with this `noise` if any is given."""
+        law = self.copy() if noise is None else self.with_noise(noise)
         law.fit(error_shape, like)
         return law
 

@@ -1,6 +1,5 @@
 """The other laws that the field uses most."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,22 +15,22 @@ from torchznn.zeroing.laws.law import Law, require_gain
 
 Function = Callable[[Tensor], Tensor]
 
+# The pole of a prescribed-time gain lies this share of the time beyond it, where no step can run into it.
+_LAST_MOMENT = 1e-11
+
 
 class _Named(Custom):
-    """A law whose `gain` is one of its parameters, all of which must be positive."""
+    """A law whose parameters must be positive."""
 
     def __init__(self, function: nn.Module, states: list[str], gain: Any, **parameters: Any) -> None:
-        super().__init__(function, states, parameters, gain)
-        self._parameter_names.append("gain")
+        super().__init__(function, states, {"gain": gain, **parameters})
         self.check()
-
-    def _values(self) -> dict[str, Tensor]:
-        return {name: getattr(self if name == "gain" else self.coefficients, name) for name in self._parameter_names}
 
     def check(self) -> None:
         super().check()
-        for name in getattr(self, "_parameter_names", ()):
-            require_gain(self._values()[name], name, zero=name.startswith("frequency"))
+        # The standard law checks itself before the parameters are stored.
+        for name, value in self._values().items() if hasattr(self, "coefficients") else ():
+            require_gain(value, name, zero=name.startswith("frequency"))
 
 
 class _ActivatedIntegral(nn.Module):
@@ -132,7 +131,8 @@ class _Countdown(Signal):
 
     def __init__(self, time: float, power: Any, after: Any) -> None:
         power, after = as_tensor(power, "power", real=True), as_tensor(after, "gain", real=True)
-        require_gain(power, "power", zero=False)
+        if not (power >= 1).all():
+            raise InputError(f"power must be at least 1, or the state's speed has no bound; got {power.min():g}.")
         require_gain(after, "gain", zero=False)
         super().__init__(
             torch.broadcast_shapes(power.shape, after.shape), None, power.device, breakpoints=[time], name="gain"
@@ -143,9 +143,7 @@ class _Countdown(Signal):
 
     def values(self, t: Tensor) -> Tensor:
         left = (self.time - t).view(-1, *[1] * len(self.shape))
-        return torch.where(
-            left > 0, self.power.to(t) / left.where(left > 0, math.inf).clamp(max=1e300), self.after.to(t)
-        )
+        return torch.where(left > 0, self.power.to(t) / (left.abs() + _LAST_MOMENT * self.time), self.after.to(t))
 
 
 class PrescribedTime(Law):
@@ -155,7 +153,7 @@ class PrescribedTime(Law):
 
     Args:
         time: T.
-        power: p; a number, a batch of them or an `nn.Parameter`. Below 1 the state's speed is unbounded at T.
+        power: p, at least 1; a number, a batch of them or an `nn.Parameter`.
         gain: γ from T on, likewise.
         law: the other arguments of `tz.Law`.
 

@@ -209,12 +209,13 @@ class UserFunction:
         timed = drifting and "t" in self.visible
         wanted = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
-            inputs = [members[:, None].expand(-1, rows, -1).clone().flatten(0, 1).requires_grad_()]
+            # Each entry's copies lie side by side, where operations on single entries are vectorised.
+            inputs = [members.T.repeat_interleave(rows, 1).T.requires_grad_()]
             # Copies of the time give ∂E/∂t in the same pass, but repeat the coefficients' work for each row.
             if timed and rows <= _FEW_ROWS:
                 inputs.append(t.detach().view(-1, 1).expand(size, rows).clone().view(-1).requires_grad_())
             if t.ndim and len(inputs) == 1:
-                errors = torch.vmap(self.many)(t, inputs[0].view(size, rows, -1)).flatten(0, 1)
+                errors = torch.vmap(self.many)(t, inputs[0].reshape(size, rows, -1)).flatten(0, 1)
             else:
                 errors = self.many(inputs[1] if len(inputs) > 1 else t, inputs[0])
             wanted = wanted and (members.requires_grad or has_other_leaves([errors], inputs))

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from torchznn.experiments.tasks.zeroing import SETTLED, settling_time
+from torchznn.zeroing.studies.metrics import SETTLED, settling_time
 
 T = torch.linspace(0, 10, 201, dtype=torch.float64)
 

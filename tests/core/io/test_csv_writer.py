@@ -2,7 +2,7 @@ import csv
 
 import pandas as pd
 
-from torchznn.experiments.runtime.csv_writer import write_csv
+from torchznn.core.io.csv_writer import write_csv
 
 
 def test_text_stays_text_and_numbers_stay_numbers(tmp_path):

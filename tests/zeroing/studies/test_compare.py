@@ -1,0 +1,107 @@
+"""A study's figures against closed forms, and its files."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from matplotlib import pyplot
+from scipy.io import loadmat
+
+import torchznn as tz
+
+F64 = torch.float64
+LINE = tz.MatrixEquation([[1.0]], [1.0])
+STARTS = torch.tensor([[1.5], [2.0], [5.0]], dtype=F64)
+
+
+@pytest.fixture(scope="module")
+def study():
+    models = {"slow_&_$ure": tz.ZNN(LINE, 5.0), "=fast γ": tz.ZNN(LINE, 500.0), "PI": tz.ZNN(LINE, 10.0, None, 25.0)}
+    return tz.compare(models, STARTS, np.linspace(0, 10, 11), noises=[None, 0.1, "sin(2*t)"])
+
+
+def test_the_table_has_the_closed_forms_on_a_coarse_grid(study):
+    table = study.to_pandas()
+    for name, gain in zip(study.models, (5, 500), strict=False):
+        clean = table.loc[name, "none"]
+        assert clean["settling_time"] == pytest.approx(math.log(1 / 1e-3) / gain, rel=1e-6)
+        assert clean["effort"] == pytest.approx(gain / 2, rel=0.01)
+        assert clean["at_floor"]
+        assert table.loc[name, "0.1"]["steady_error"] == pytest.approx(0.1 / gain, rel=1e-5)
+    assert table["success"].unstack(sort=False).values.tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 0]]
+    assert table["at_floor"].unstack(sort=False).values[:, 1:].tolist() == [[False, False]] * 2 + [[True, False]]
+    assert math.isnan(table.loc[study.models[0], "0.1"]["settling_time"])
+    assert study.solutions["PI", "0.1"].y.shape == (11, 3, 1)
+
+
+def test_a_solvers_floor_is_marked_and_a_recurrences_error_is_not():
+    problem = tz.MatrixEquation([["cos(t)", "sin(t)"]], [1.0])
+    models = {"continuous": tz.GZNN(problem), "discrete": tz.Discrete(tz.GZNN(problem, 100.0), 2e-3, "six_instant")}
+    table = tz.compare(models, None, [0.0, 5.0]).to_pandas()
+    assert table["at_floor"].tolist() == [True, False]
+    assert table["steady_error"].max() < 1e-8
+
+
+def test_starts_that_fail_are_counted():
+    problem = tz.Equation(lambda t, x: x**3 - 3 * x - 3 - 0.1 * torch.sin(t), 1)
+    table = tz.compare({"ZNN": tz.ZNN(problem)}, [[3.0], [2.0], [1.5], [0.0]], [0.0, 3.0]).to_pandas()
+    assert table.loc["ZNN", "success"] == 0.75
+    assert table.loc["ZNN", "steady_error"] < 1e-7
+
+
+def test_rates_can_be_matched():
+    problem = tz.Pseudoinverse([[2.0, 0], [0, 1], [0, 0]])
+    models = {kind.__name__: kind(problem, 1.0) for kind in (tz.GNN, tz.ZNN, tz.NNN)}
+    table = tz.compare(models, None, [0.0, 1.0], match_rate=34.0).to_pandas()
+    assert table["gain"].tolist() == pytest.approx([34 / 4, 34, 34 / 17])
+    assert models["GNN"].gain == 1
+
+
+def test_other_measures_and_problems_with_more_states():
+    program = tz.QuadraticProgram(np.eye(2), [-2, -1], C=[[1, 0]], d=[1])
+    models = {"ZNN": tz.ZNN(program), "PDNN": tz.PDNN(program, 20.0)}
+    for measure in ("distance", "error", lambda model, sol: (sol.y[..., 0] - 1).abs()):
+        assert tz.compare(models, None, [0.0, 4.0], measure=measure).to_pandas()["success"].tolist() == [1, 1]
+
+
+def test_the_files(study, tmp_path):
+    for suffix in ("tex", "csv", "mat", "pdf", "npz"):
+        study.save(tmp_path / f"study.{suffix}")
+    assert tz.load(tmp_path / "study.npz").to_pandas().equals(study.to_pandas())
+    assert pd.read_csv(tmp_path / "study.csv")["model"][3] == "'=fast γ"
+    tex = (tmp_path / "study.tex").read_text(encoding="utf-8")
+    assert r"none & slow\_\&\_\$ure & $1.38$" in tex
+    assert r"=fast $\gamma$ & --" in tex
+    assert tex.count(r"\dagger") == 5
+    matlab = loadmat(tmp_path / "study.mat", squeeze_me=True)
+    assert matlab["models"].tolist() == study.models
+    assert np.array_equal(matlab["errors"][2, 1], study.errors[2][1].numpy())
+    assert b"/Type3" not in (tmp_path / "study.pdf").read_bytes()
+
+
+def test_the_figure(study):
+    figure = study.plot()
+    assert [axes.get_title() for axes in figure.axes] == ["(a) No noise", "(b) Noise: 0.1", "(c) Noise: sin(2*t)"]
+    assert [text.get_text() for text in figure.legends[0].texts] == [r"slow_&_\$ure", "=fast γ", "PI"]
+    assert figure.axes[1].lines[0].get_xdata().tolist() == list(range(11))
+    pyplot.close(figure)
+
+
+@pytest.mark.parametrize(
+    ("models", "arguments", "message"),
+    [
+        ([tz.ZNN(LINE)], {}, "must be a dict"),
+        ({"a": LINE}, {}, "'a' must be a network"),
+        ({"a": tz.ZNN(LINE)}, {"noises": "sin(t)"}, "must be a list"),
+        ({"a": tz.ZNN(LINE)}, {"noises": [lambda t: torch.randn(1)]}, "RandomNoise"),
+        ({"a": tz.ZNN(tz.Inverse(np.eye(2)))}, {"noises": [np.ones((3, 3))]}, "'a': noise has shape"),
+        ({"a": tz.ZNN(LINE, "t + 1")}, {"match_rate": 1.0}, "not a number"),
+        ({"a": tz.ZNN(LINE, law=tz.laws.Custom(lambda t, E: -E))}, {"match_rate": 1.0}, "no gain to set"),
+        ({"a": tz.ZNN(LINE)}, {"measure": "norm"}, "residual, error, distance"),
+    ],
+)
+def test_bad_input_names_its_cause(models, arguments, message):
+    with pytest.raises(tz.InputError, match=message):
+        tz.compare(models, None, [0.0, 1.0], **arguments)

@@ -1,0 +1,1 @@
+"""Networks as recurrences on a grid of samples."""

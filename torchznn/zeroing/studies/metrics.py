@@ -1,0 +1,88 @@
+"""The figures by which a run is judged."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchznn.core.linalg import frobenius
+from torchznn.core.results.solution import Solution
+
+#: An error below this counts as settled.
+SETTLED = 1e-3
+#: An error has settled only if it stays below the level for at least this share of the run.
+MIN_SETTLED_SHARE = 0.1
+#: And for this many times as long as any earlier dip below the level, after which it rose again.
+DIP_MARGIN = 2.0
+#: The steady error is measured over this last share of the run.
+STEADY_SHARE = 0.2
+
+
+def distance(sol: Solution, target: Tensor) -> Tensor:
+    """‖y − target‖ at each time, (T, *batch); the batch of `target` is the problem's."""
+    assert sol.residual is not None
+    extra = sol.y.ndim - target.ndim
+    gap = sol.y - target.view(len(target), *[1] * extra, *target.shape[1:])
+    return frobenius(gap.reshape(*sol.residual.shape, -1, 1))
+
+
+def settling_time(t: Tensor, gap: Tensor, level: float = SETTLED) -> float:
+    """The first output time from which every member's `gap` stays below `level`.
+
+    It is NaN if there is none, and also if the end of the run may be only a dip: it is short, or not clearly longer
+    than an earlier dip, or the gap is climbing back to the level.
+    """
+    times, worst = t.numpy(force=True), gap.reshape(len(t), -1).amax(1).numpy(force=True)
+    row = _settling_row(times, worst, level)
+    return math.nan if row is None else float(times[row])
+
+
+def _settling_row(t: np.ndarray, gap: np.ndarray, level: float) -> int | None:
+    below = gap < level
+    if not below[-1]:
+        return None
+    edges = np.flatnonzero(np.diff(below, prepend=False))
+    entries, exits, row = edges[:-1:2], edges[1::2], int(edges[-1])
+    held = t[-1] - t[row]
+    # A stretch from the very start is no dip: the run began on the solution, and was then disturbed.
+    longest_dip = (t[exits] - t[entries])[entries > 0].max(initial=0.0)
+    if held < MIN_SETTLED_SHARE * (t[-1] - t[0]) or held < DIP_MARGIN * longest_dip:
+        return None
+    at_new_height = gap[-1] >= gap[(row + len(t)) // 2 :].max()
+    slope = (gap[-1] - gap[-2]) / (t[-1] - t[-2])
+    return None if at_new_height and gap[-1] + slope * held >= level else row
+
+
+def settling_times(t: Tensor, errors: Tensor, level: float) -> Tensor:
+    """For each column of `errors` (T, S), the time until its last fall below `level`; NaN if it has none."""
+    times, found = t.numpy(), []
+    for column in errors.T.numpy():
+        if not (row := _settling_row(times, column, level)):
+            found.append(math.nan if row is None else 0.0)
+            continue
+        above, below = column[row - 1 : row + 1].tolist()
+        # Errors fall exponentially, unless they have reached zero.
+        share = math.log(above / level) / math.log(above / below) if 1e-6 * above < below else 1.0
+        found.append(times[row - 1] + share * (times[row] - times[row - 1]) - times[0])
+    return t.new_tensor(found)
+
+
+def steady_errors(t: Tensor, errors: Tensor) -> Tensor:
+    """The root mean square of each column over the end of the run."""
+    first = min(int(torch.searchsorted(t, t[-1] - STEADY_SHARE * (t[-1] - t[0]))), len(t) - 2)
+    return (torch.trapezoid(errors[first:].square(), t[first:], dim=0) / (t[-1] - t[first])).sqrt()
+
+
+def efforts(t: Tensor, y: Tensor) -> Tensor:
+    """∫‖y'‖²dt for states (T, S, N)."""
+    return (torch.linalg.vector_norm(y.diff(dim=0), dim=-1).double().square().cpu() / t.diff()[:, None]).sum(0)
+
+
+def measuring_times(t: np.ndarray) -> np.ndarray:
+    """Times to add to `t` so that the figures do not depend on it: even ones, and ever closer ones at the start."""
+    shares = np.concatenate([np.geomspace(1e-6, 0.03, 60), np.linspace(0.035, 1, 194)[:-1]])
+    extra = t[0] + (t[-1] - t[0]) * shares
+    after = np.searchsorted(t, extra).clip(1, len(t) - 1)
+    spacing = np.gradient(extra)
+    return np.asarray(extra[np.minimum(extra - t[after - 1], t[after] - extra) > 0.6 * spacing])
