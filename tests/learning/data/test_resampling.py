@@ -79,3 +79,8 @@ def test_each_piece_is_resampled_as_it_is_alone(sizes, dt, seed):
         elif len(t) == 40:
             alone = read(t, u, y, dt).to_pandas().to_numpy()
             assert piece.to_pandas().to_numpy() == pytest.approx(alone, abs=0.1)
+
+
+def test_a_burst_of_fast_samples_does_not_alias():
+    t = np.r_[np.arange(2000) / 1000, 2 + np.arange(8000) / 10]
+    assert read(t, 0 * t, np.sin(2 * np.pi * 50 * t + 1) * np.sin(np.pi * t.clip(max=2) / 2), 0.1).y.abs().max() < 0.05

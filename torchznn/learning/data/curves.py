@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 # A cubic is monotone while its slopes are at most this many times its chord's.
 STEEPEST = 3
+# Uneven samples are filtered at the step of their densest share, as far as that takes no more than so many rows.
+DENSEST = 0.01
+MAX_FINE_ROWS = 2**21
 
 
 @dataclasses.dataclass
@@ -68,18 +71,29 @@ def _cubics(samples: Samples, slopes: np.ndarray) -> "PPoly":
     return CubicHermiteSpline(samples.t, samples.values, slopes)
 
 
+def _oversampling(samples: Samples) -> int:
+    """How many even steps to make of each mean one, so that a burst of fast samples does not alias among them."""
+    steps = np.delete(np.diff(samples.t), samples.lasts[:-1])
+    if not len(steps):
+        return 1
+    wanted = int(steps.mean() / np.quantile(steps, DENSEST))
+    return max(min(wanted, MAX_FINE_ROWS // len(samples.t)), 1)
+
+
 def filtered(samples: Samples, dt: float) -> tuple[Samples, "PPoly"]:
     """Each piece at even times and without what would alias at the step `dt`, and a spline through that."""
     from scipy.interpolate import CubicSpline
 
-    sizes, curve = samples.sizes, monotone(samples)
-    even = Samples(samples.t.copy(), samples.values.copy(), samples.firsts)
+    curve = monotone(samples)
+    begins, ends = samples.t[samples.firsts], samples.t[samples.lasts]
+    sizes = (samples.sizes - 1) * _oversampling(samples) + 1
+    even = Samples(begins.repeat(sizes), samples.values[samples.firsts].repeat(sizes, axis=0), sizes.cumsum() - sizes)
     slopes = np.zeros_like(even.values)
     # Pieces of one size are filtered together, as (row, piece, column).
     for size in np.unique(sizes[sizes > 1]).tolist():
-        counts = np.arange(size)
-        rows = counts[:, None] + samples.firsts[sizes == size]
-        times, step = np.linspace(samples.t[rows[0]], samples.t[rows[-1]], size, retstep=True)
+        counts, chosen = np.arange(size), sizes == size
+        rows = counts[:, None] + even.firsts[chosen]
+        times, step = np.linspace(begins[chosen], ends[chosen], size, retstep=True)
         smooth = lowpass(curve(times), dt / step[:, None])
         even.t[rows], even.values[rows] = times, smooth
         slopes[rows] = CubicSpline(counts, smooth)(counts, 1) / step[:, None]
