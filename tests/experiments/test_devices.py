@@ -24,6 +24,7 @@ SMALL = {
     "arm": "duration=0.2 points=5 circle.radius=0.005",
     "arm_networks": "duration=0.02 points=3 radius=1e-4 gain=1 networks.nnn=null networks.znn_without_derivative=null"
     " networks.imrnn.power=1",
+    "arm_puma560": "duration=0.2 points=3 circle.radius=0.002",
     "clifford_chaotic": "duration=0.1 spacing=0.05",
     "clifford_contracting": "duration=0.3 timescale=discrete",
     "clifford_file": "network.path=network.yaml duration=0.1 spacing=0.05",
