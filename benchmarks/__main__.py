@@ -14,6 +14,7 @@ NAMES = [
     "hopfield",
     "clifford",
     "features",
+    "devices",
 ]
 
 if __name__ == "__main__":

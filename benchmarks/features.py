@@ -24,7 +24,11 @@ FEATURES: dict[str, tuple[str, int, Callable[[int, torch.device], Work]]] = {}
 
 
 def feature(name: str, unit: str, size: int) -> Callable[[Callable], Any]:
-    return lambda build: FEATURES.setdefault(name, (unit, size, build))
+    def register(build: Callable) -> Callable:
+        FEATURES[name] = unit, size, build
+        return build
+
+    return register
 
 
 def random(device: torch.device, *shape: int) -> torch.Tensor:
