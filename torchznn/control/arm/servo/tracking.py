@@ -1,4 +1,4 @@
-"""`Arm.track` as a system that `solve` runs: by collocation as far as that gets, and else by stepping."""
+"""`Arm.track` as a system that `solve` runs: by collocation where the motion is smooth, and else by stepping."""
 
 import dataclasses
 import math
@@ -17,7 +17,6 @@ from torchznn.control.arm.servo.stepping import ServoFlow
 from torchznn.control.arm.servo.system import Servo
 from torchznn.control.arm.servo.whole_path import PanelSolver
 from torchznn.core.errors import SolverError
-from torchznn.core.guards import first_order_only
 from torchznn.core.ode.adaptive import integrate
 from torchznn.core.ode.collocation.accuracy import Tolerance, degree_for
 from torchznn.core.ode.collocation.basis import radau_basis
@@ -29,12 +28,20 @@ from torchznn.core.ode.solve import System
 from torchznn.core.tensors import Rows
 
 # Collocation takes a Jacobian at every node, so stepping is faster for more members, or a larger state, than this.
-_MOST_MEMBERS = 16
+_MOST_MEMBERS = 32
 _LARGEST_STATE = 40
 # A window has at most this many panels, and its matrices about this many entries.
 _WINDOW = 256
 _WINDOW_ENTRIES = 2**22
-_PATIENCE = 40
+# Wherever a limit turns active the motion has a kink, and many kinks are cheaper to cross by steps. So collocation
+# hands over after this many windows with a miss, or this many under a law so stiff that steps would be short.
+_PATIENCE, _STIFF_PATIENCE = 3, 40
+# For a batch, or after a handover, it begins with this many panels and hands over at the first miss.
+_WARY_WINDOW = 2
+# A run of more than this many time constants is stiff.
+_STIFF = 1000
+# Steps then cover this share of the run, and twice as much each time that collocation gets less far than that.
+_HANDOVER = 1 / 40
 # A run has at least this many panels, and one spans at most this many of the longest steps that the signals allow.
 _LEAST_PANELS = 12
 _STEPS_IN_A_PANEL = 2
@@ -62,10 +69,9 @@ class Tracking(System):
         try:
             run.finish()
         except SolverError as error:
-            reached = int(np.searchsorted(run.times, math.inf if error.time is None else error.time, side="right"))
-            error.partial = run.motion(max(reached, 1) if run.collocated_last else len(t))
+            error.partial = run.motion(math.inf if error.time is None else error.time)
             raise
-        return run.motion(len(t))
+        return run.motion(math.inf)
 
 
 class _Run:
@@ -75,29 +81,44 @@ class _Run:
         self.servo, self.watch, self.t, self.settings = servo, watch, t, settings
         self.times: np.ndarray = t.numpy(force=True)
         self.now, self.state = float(self.times[0]), state
+        self.span = float(self.times[-1]) - self.now
         self.corners = sorted({*corners(servo.path), *settings.knots})
         self.rows = Rows(len(t))
         self.rows.add(state[None])
         self.methods: list[str] = []
         self.counts = {"evaluations": 0, "steps": 0, "rejected": 0}
 
-    @property
-    def collocated_last(self) -> bool:
-        return self.methods[-1:] == ["collocation"]
-
-    def motion(self, length: int) -> Motion:
-        states = self.rows.result()[:length]
-        if "collocation" in self.methods:
-            states = first_order_only(states, "This motion")
-        stats = {"method": " + ".join(self.methods) or self.settings.method, **self.counts}
+    def motion(self, until: float) -> Motion:
+        """The motion at the output times reached, up to the time `until`."""
+        states = self.rows.result()[: max(int(np.searchsorted(self.times, until, side="right")), 1)]
+        stats = {"method": " + ".join(dict.fromkeys(self.methods)) or self.settings.method, **self.counts}
         return self.servo.measure(self.t[: len(states)], states, stats)
 
     def finish(self) -> None:
-        stop, resumes = float(self.times[-1]), False
-        if self._suits_collocation() and self.now < stop:
-            resumes = not self._collocate(segments(self.now, stop, self.settings.breakpoints))
-        if self.now < stop:
-            self._step(resumes)
+        stop = float(self.times[-1])
+        if not self._suits_collocation():
+            self._step(stop, resumes=False)
+        stride = _HANDOVER * self.span
+        while self.now < stop:
+            before = self.now
+            self._collocate(segments(self.now, stop, self.settings.breakpoints))
+            stride = 2 * stride if self.now - before < stride else _HANDOVER * self.span
+            self._step(stop if self.now + 2 * stride > stop else self.now + stride, resumes=True)
+
+    @property
+    def _budget(self) -> int:
+        return max(self.settings.max_steps - self.counts["steps"] - self.counts["rejected"], 1)
+
+    def _effort(self, degree: int) -> Effort:
+        entries = degree**2 * self.state.shape[1] * self.state.numel()
+        window = min(_WINDOW, max(_WINDOW_ENTRIES // entries, 1))
+        law, rates = self.servo.law, self.servo.steerings.host.rates
+        gain = float(law.gain.detach().max()) if law is not None and law.steady else rates.feedback
+        if (law is not None and law.steep) or max(gain, rates.drift_gain) * self.span > _STIFF:
+            return Effort(window, self._budget, _STIFF_PATIENCE)
+        if len(self.state) > 1 or len(self.methods) > 1:
+            return Effort(window, self._budget, 0, _WARY_WINDOW)
+        return Effort(window, self._budget, _PATIENCE)
 
     def _suits_collocation(self) -> bool:
         members, size = self.state.shape
@@ -105,29 +126,27 @@ class _Run:
         wanted = self.settings.method == "auto" and self.settings.surveyed
         return wanted and small and self.servo.network is None and not is_watched()
 
-    def _collocate(self, parts: Sequence[Segment]) -> bool:
-        """Go as far as collocation gets. True if that is the end."""
-        settings, span = self.settings, parts[-1].stop - parts[0].start
-        widest = min(span / _LEAST_PANELS, _STEPS_IN_A_PANEL * settings.max_step)
+    def _collocate(self, parts: Sequence[Segment]) -> None:
+        """Go as far as collocation gets."""
+        settings = self.settings
+        widest = min(self.span / _LEAST_PANELS, _STEPS_IN_A_PANEL * settings.max_step)
         fixed = np.array([*self.corners, *settings.narrow])
         short = ((self.now < fixed) & (fixed < parts[-1].stop)).sum() > _CROWDED * _LEAST_PANELS
         basis = radau_basis(_SHORT_DEGREE if short else degree_for(settings.rtol), self.state.dtype, self.state.device)
         # An angle near 0 needs no more digits than one near 1.
         tolerance = Tolerance(_TIGHTER * settings.rtol, settings.atol + _TIGHTER * settings.rtol, 1)
-        entries = basis.degree**2 * self.state.shape[1] * self.state.numel()
-        effort = Effort(min(_WINDOW, max(_WINDOW_ENTRIES // entries, 1)), settings.max_steps, _PATIENCE)
         self.methods.append("collocation")
         for segment in parts:
-            self.watch.restart(segment.first, self.state)
+            if segment.start == self.times[0] or segment.first > segment.start:
+                self.watch.restart(segment.first, self.state)
+            effort = self._effort(basis.degree)
             solver = PanelSolver(self.servo, segment, tolerance, bool(short))
             mesh = Mesh(segment.start, segment.stop, widest, self._transient(segment), fixed)
             for stretch in windows(solver, self.state, mesh, basis, tolerance, effort):
                 self._accept(stretch, solver)
-            self.counts.update(steps=effort.passed, rejected=effort.failed)
-            self.counts["evaluations"] += solver.evaluations
+            self._count({"evaluations": solver.evaluations, "steps": effort.passed, "rejected": effort.failed})
             if self.now < segment.stop:
-                return False
-        return True
+                return
 
     @torch.no_grad()
     def _transient(self, segment: Segment) -> tuple[float, float]:
@@ -148,26 +167,34 @@ class _Run:
         self.now, self.state = stretch.stop, stretch.last
         self._report(self.now)
 
-    def _step(self, resumes: bool) -> None:
-        start, length = self.now, self.times[-1] - self.now
+    def _step(self, until: float, resumes: bool) -> None:
+        """Go to the time `until` by steps."""
+        start, length = self.now, until - self.now
+        if not length:
+            return
         settings = dataclasses.replace(
             self.settings,
-            max_steps=max(self.settings.max_steps - self.counts["steps"] - self.counts["rejected"], 1),
+            max_steps=self._budget,
+            least_steps=math.ceil(self.settings.least_steps * length / self.span),
             progress=lambda share: self._report(start + share * length),
         )
-        times = torch.cat([self.t.new_tensor([start]), self.t[self.rows.filled :]])
+        outputs = self.times[self.rows.filled : np.searchsorted(self.times, until, side="right")]
+        times = self.t.new_tensor(np.unique([start, *outputs, until]))
+        flow = ServoFlow(self.servo, self.watch, self.corners, resumes)
         try:
-            states, stats = integrate(
-                ServoFlow(self.servo, self.watch, self.corners, resumes), self.state, times, settings
-            )
+            states, stats = integrate(flow, self.state, times, settings)
         except SolverError as error:
             self.methods.append("dopri5" if settings.method == "auto" else settings.method)
-            self.rows.add(error.partial[1:])
+            self.rows.add(error.partial[1 : 1 + len(outputs)])
             raise
         self.methods.append(stats["method"])
-        self.rows.add(states[1:])
+        self.rows.add(states[1 : 1 + len(outputs)])
+        self.now, self.state = until, states[-1]
+        self._count(stats)
+
+    def _count(self, stats: dict[str, Any]) -> None:
         self.counts = {name: count + stats.get(name, 0) for name, count in self.counts.items()}
 
     def _report(self, time: float) -> None:
         if self.settings.progress:
-            self.settings.progress((time - self.times[0]) / (self.times[-1] - self.times[0]))
+            self.settings.progress((time - self.times[0]) / self.span)

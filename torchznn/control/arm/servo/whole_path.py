@@ -53,7 +53,7 @@ class PanelSolver:
             dense = DenseSolver(panels.basis, panels.widths, jacobians)
             return Reshaped(dense, lambda y: y[..., None], lambda column: column[..., 0])
 
-        def linearize(nodes: Tensor, cautious: bool) -> LinearSolver:
+        def linearize(nodes: Tensor, far: bool) -> LinearSolver:
             if self.servo.law is not None and self.servo.law.steep:
                 # A difference would step over the narrow range in which the activation has its slope.
                 return solver_for(dense_jacobian(functools.partial(rates, slopes="steep"), nodes, 3))
