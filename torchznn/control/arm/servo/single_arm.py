@@ -9,10 +9,11 @@ of the input, and solves the rare hard cases.
 import math
 import struct
 from collections.abc import Sequence
-from operator import add, gt, lt, sub
+from operator import gt, lt, sub, truediv
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.blas import dsyrk
 from scipy.linalg.lapack import dpotrf, dpotrs
 
 from torchznn.control.arm.geometry.joints import Chain
@@ -102,10 +103,10 @@ class SingleArm:
 
     def __init__(self, chain: Chain, damping: float, fed_back: bool) -> None:
         self.kinematics = kinematics = chain.kinematics(host=True)
-        self.reach, self.square = chain.reach, damping**2
+        self.square, self._scale = damping**2, task_scale(chain.reach, 6).tolist()
         self.damping_per_error = DAMPING_PER_ERROR if fed_back else 0.0
         self._metrics = {rows: task_scale(chain.reach, rows) ** 2 * ROUNDS for rows in (2, 3, 6)}
-        self._identities = {rows: np.eye(rows) for rows in self._metrics}
+        self._diagonals = {rows: np.asfortranarray(np.diag(metric)) for rows, metric in self._metrics.items()}
         self._geometry = self._fingerprint()
         self._base = kinematics.base[0, :3].ravel().tolist()
         links, self._last_turn = _links(kinematics)
@@ -186,41 +187,42 @@ class SingleArm:
         if error is None:
             return None
         rows, feedback = len(error), rates.feedback
-        demand = [entry * feedback for entry in error]
-        if twist is not None:
-            demand = list(map(add, demand, twist))
+        twist = twist or (0.0,) * rows
+        demand = [entry * feedback + twist[j] for j, entry in enumerate(error)]
         if not math.isfinite(sum(demand)):
             return None
-        distance = math.hypot(math.hypot(*error[:3]) / self.reach, *error[3:])
-        damping = self._metrics[rows] * (self.square + self.damping_per_error * distance)
+        distance = math.hypot(*map(truediv, error, self._scale))
+        square = self.square + self.damping_per_error * distance
         columns, v = columns if rows == 6 else columns[:, :rows], np.array(demand)
         if not rates.drift_gain or home is None:
-            return self._least_norm(columns, v, *bounds, damping)
+            return self._least_norm(columns, v, *bounds, square)
         preferred = [(goal - now) * rates.drift_gain for goal, now in zip(home, q, strict=True)]
         low, high = ([bound - origin for bound, origin in zip(side, preferred, strict=True)] for side in bounds)
-        u = self._least_norm(columns, v - np.dot(preferred, columns), low, high, damping)
+        u = self._least_norm(columns, v - np.dot(preferred, columns), low, high, square)
         return None if u is None else [part + origin for part, origin in zip(u, preferred, strict=True)]
 
     def _least_norm(
-        self, columns: np.ndarray, v: np.ndarray, low: Floats, high: Floats, damping: np.ndarray
+        self, columns: np.ndarray, v: np.ndarray, low: Floats, high: Floats, square: float
     ) -> Floats | None:
         """As `LeastNorm`, with block pivots alone. Each round starts from the sides that it had in the last call."""
+        damping = self._metrics[len(v)] * square
         factored = self._guesses[0]
-        triangle, rest = self._factor(columns, v, low, high, damping, factored)
+        triangle, rest = self._factor(columns, v, low, high, square, factored)
         if triangle is not None and factored is self._free:
             multiplier = dpotrs(triangle, rest)[0]
             for _ in range(ROUNDS - 1):
                 multiplier = dpotrs(triangle, rest + multiplier * damping)[0]
             wanted = columns.dot(multiplier).tolist()
             # The norm grows from round to round, so if the last fits within the nearest bound, none has met any.
-            if max(low) <= -math.hypot(*wanted) and math.hypot(*wanted) <= min(high):
+            norm = math.hypot(*wanted)
+            if max(low) <= -norm and norm <= min(high):
                 return wanted
         carried = None
         for index, sides in enumerate(self._guesses):
             for _ in range(BLOCK_PIVOTS):
                 if sides != factored:
                     factored = sides
-                    triangle, rest = self._factor(columns, v, low, high, damping, sides)
+                    triangle, rest = self._factor(columns, v, low, high, square, sides)
                 if triangle is None:
                     self._guesses = [self._free] * ROUNDS
                     return None
@@ -238,7 +240,7 @@ class SingleArm:
         return [high[j] if side > 0 else low[j] if side else wanted[j] for j, side in enumerate(sides)]
 
     def _factor(
-        self, columns: np.ndarray, v: np.ndarray, low: Floats, high: Floats, damping: np.ndarray, sides: Sequence[int]
+        self, columns: np.ndarray, v: np.ndarray, low: Floats, high: Floats, square: float, sides: Sequence[int]
     ) -> tuple[np.ndarray | None, np.ndarray]:
         """Cholesky's factor of J Jᵀ + D over the free joints, or None, and the velocity that is left to them."""
         if sides is not self._free:
@@ -246,7 +248,7 @@ class SingleArm:
             if not math.isfinite(sum(fixed)):
                 return None, v
             v = v - np.array(fixed).dot(columns)
-            columns = columns.compress([not side for side in sides], 0)
-        gram = columns.T.dot(columns)
-        triangle, failed = dpotrf(gram + self._identities[len(v)] * damping)
+            free = [j for j, side in enumerate(sides) if not side]
+            columns = columns.take(free, 0) if free else 0 * columns
+        triangle, failed = dpotrf(dsyrk(1.0, columns.T, square, self._diagonals[len(v)]))
         return None if failed else triangle, v
