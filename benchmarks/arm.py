@@ -24,7 +24,7 @@ FEEDBACK = 10.0
 # Periods are timed in short blocks, one contender after another, so that all meet the same machine.
 PERIODS = 1000
 BLOCK = 25
-REPEATS = 9
+REPEATS = 25
 FLEET = 1024
 SLOW_JOINTS = 0.15
 

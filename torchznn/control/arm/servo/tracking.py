@@ -35,7 +35,7 @@ _WINDOW = 256
 _WINDOW_ENTRIES = 2**22
 # Wherever a limit turns active the motion has a kink, and many kinks are cheaper to cross by steps. So collocation
 # hands over after this many windows with a miss, or this many under a law so stiff that steps would be short.
-_PATIENCE, _STIFF_PATIENCE = 3, 40
+_PATIENCE, _STIFF_PATIENCE = 8, 40
 # For a batch, or after a handover, it begins with this many panels and hands over at the first miss.
 _WARY_WINDOW = 2
 # A run of more than this many time constants is stiff.
@@ -174,6 +174,7 @@ class _Run:
             return
         settings = dataclasses.replace(
             self.settings,
+            rtol=self.settings.rtol * (_TIGHTER if resumes else 1),
             max_steps=self._budget,
             least_steps=math.ceil(self.settings.least_steps * length / self.span),
             progress=lambda share: self._report(start + share * length),
