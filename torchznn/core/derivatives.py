@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,21 +19,24 @@ _REFINEMENTS = 18
 _PLACES = np.array([0, 283, 494, 777, 1006, 1309, 1536]) / 256
 
 
-def has_other_leaves(values: Sequence[Tensor], own: Sequence[Tensor]) -> bool:
-    """Whether gradients can flow from `values` to any tensor but those in `own`."""
-    known = set(map(id, own))
-    if any(value.requires_grad and value.is_leaf and id(value) not in known for value in values):
-        return True
+def leaves_of(values: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The tensors to which gradients can flow from `values`."""
+    yield from (value for value in values if value.requires_grad and value.is_leaf)
     pending: list = [value.grad_fn for value in values]
     seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if hasattr(node, "variable") and id(node.variable) not in known:
-                return True
+            if hasattr(node, "variable"):
+                yield node.variable
             pending += [child for child, _ in node.next_functions]
-    return False
+
+
+def has_other_leaves(values: Sequence[Tensor], own: Sequence[Tensor]) -> bool:
+    """Whether gradients can flow from `values` to any tensor but those in `own`."""
+    known = set(map(id, own))
+    return any(id(leaf) not in known for leaf in leaves_of(values))
 
 
 def exact_jets(functions: Callable[[Tensor], Sequence[Tensor]], t: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -74,10 +74,8 @@ def is_differentiated(value: Any) -> bool:
 
 def no_derivative_by(value: Tensor, sources: Iterable[Any], message: str) -> Tensor:
     """The same value. Its derivative by any of the `sources` raises `InputError`; all others are as they were."""
-    for source in sources:
-        if is_differentiated(source):
-            value = value + _Refuse.apply(source, message).to(value.device, value.real.dtype)
-    return value
+    zeros = [_Refuse.apply(source, message).to(value.device) for source in sources if is_differentiated(source)]
+    return value + torch.stack(zeros).sum().to(value.real.dtype) if zeros else value
 
 
 def no_derivative(value: Tensor, message: str) -> Tensor:
@@ -85,11 +83,13 @@ def no_derivative(value: Tensor, message: str) -> Tensor:
     return no_derivative_by(value, [value], message)
 
 
-def first_order_only(value: Tensor, what: str = "This result") -> Tensor:
+def first_order_only(
+    value: Tensor, what: str = "This result", advice: str = "For a second one, solve with method='dopri5'."
+) -> Tensor:
     """The same value, for a computation whose first derivative alone is right. A second one raises `InputError`."""
     if not is_differentiated(value):
         return value
-    message = f"{what} has a first derivative only. For a second one, solve with method='dopri5'."
+    message = f"{what} has a first derivative only. {advice}"
     # torch drops the outer tangent in the rule of a custom function, so that case is refused here.
     if forward_depth() > 1:
         raise InputError(message)

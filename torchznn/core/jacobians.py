@@ -31,10 +31,10 @@ def dense_jacobian(function: Callable[[Tensor], Tensor], y: Tensor, batch_dims: 
             x = point.clone().requires_grad_()
             image = flat(x)
             (rows,) = torch.vmap(lambda row: torch.autograd.grad(image, x, row))(directions.expand(size, *point.shape))
-        return rows.movedim(0, -2)
+        return rows.detach().movedim(0, -2)
     except RuntimeError:
         # The function leaves torch, as one written with NumPy does.
         with torch.no_grad():
             step = torch.finfo(point.dtype).eps ** (1 / 3) * (point.abs() + 1e-3 * point.abs().max() + 1e-8)
             columns = [flat(point + step * unit) - flat(point - step * unit) for unit in directions]
-            return torch.stack(columns, -1) / (2 * step[..., None, :])
+            return torch.stack(columns, -1).detach() / (2 * step[..., None, :])

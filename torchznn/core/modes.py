@@ -63,6 +63,18 @@ def no_autocast(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, 
     return exact
 
 
+def unbatched(value: Tensor) -> Tensor:
+    """What lies under the wrappers of `torch.vmap`, which do not tell whether it needs gradients."""
+    while torch._C._functorch.is_batchedtensor(value):
+        value = torch.func.debug_unwrap(value, recurse=False)
+    return value
+
+
+def may_differentiate() -> bool:
+    """Whether any derivative can be taken of what is computed now."""
+    return torch.is_grad_enabled() or in_forward_mode()
+
+
 def to_numpy(value: Tensor) -> np.ndarray:
     """The values on the host, also of a tensor that `torch.func.grad` has wrapped."""
     if not transforming():

@@ -42,6 +42,12 @@ def cast(value: Tensor, dtype: torch.dtype, device: torch.device | None = None) 
     return value.to(device=device, dtype=dtype.to_complex() if value.is_complex() else dtype)
 
 
+def irregular_like(y: Tensor) -> Tensor:
+    """Fixed numbers from 0.5 to 1.5, shaped like y, in a direction that no system singles out."""
+    places = torch.arange(1, y.numel() + 1, dtype=torch.float64, device=y.device)
+    return (1 + 0.5 * places.square().sin()).to(y.real.dtype).view(y.shape)
+
+
 def _stack(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.layout == torch.strided else value.to_dense()
@@ -64,6 +70,13 @@ def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
     if any(issubclass(kind, kinds) for kind in found):
         return True
     return any(issubclass(kind, list | tuple) for kind in found) and any(_holds(part, kinds) for part in value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in a value or in nested lists."""
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in tensors_in(part)] if holds_tensor(value) else []
+    return [value] if isinstance(value, Tensor) else []
 
 
 def holds_tensor(value: Any) -> bool:

@@ -67,3 +67,10 @@ def test_a_pulse_in_a_hopfield_network():
 def test_jumps_do_not_count_against_the_budget():
     sol = tz.solve(lambda t, y: torch.floor(30 * t) + 0 * y, [0.0], [0.0, 10.0], max_steps=100)
     assert sol.y[-1].item() == pytest.approx(sum(range(300)) / 30, rel=1e-10)
+
+
+@pytest.mark.parametrize(("form", "method"), [("python", "auto"), ("bell", "auto"), ("torch", "radau")])
+def test_a_pulse_that_acts_only_on_states_far_from_the_start(form, method):
+    pulse = forms(7.0001, 1e-3)[form]
+    field = lambda t, y: torch.stack([1 + 0 * y[0], 1e3 * pulse(t) * torch.relu(y[0] - 5)])  # noqa: E731
+    assert tz.solve(field, [0.0, 0.0], T, method=method, rtol=1e-6).y[-1, 1].item() == pytest.approx(2.0001, abs=1e-3)

@@ -150,7 +150,7 @@ def register(name: str, function: WholeRun) -> None:
         def __init__(self, func: _PerturbFunc, y0: Tensor, rtol: Any, atol: Any, **options: Any) -> None:
             self.func, self.y0 = func, y0
             # A tolerance for each entry is met by the smallest.
-            self.tolerances = [float(torch.as_tensor(x, dtype=torch.float64).min()) for x in (rtol, atol)]
+            self.tolerances = [float(torch.as_tensor(x, dtype=torch.float64, device="cpu").min()) for x in (rtol, atol)]
             module = func.base_func.base_func if isinstance(func.base_func, _TupleFunc) else func.base_func
             self.options = {**options, "module": None if isinstance(func.base_func, _ReverseFunc) else module}
 

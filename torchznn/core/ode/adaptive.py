@@ -35,6 +35,8 @@ _STIFF_EVERY = 8
 _STIFF_PRODUCT = 0.5
 _STIFF_REMAINING = 1000
 _STIFF_CHECKS = 3
+# A step across a switch of the state is this many resolutions of time long.
+_SWITCH_STEP = 8
 # A smooth solution has fewer of its steps rejected than this share.
 _CHATTER = 0.2
 
@@ -147,7 +149,9 @@ class _Run:
             self.stepper = _STEPPERS[method](self.evaluator, self.accuracy)
         else:
             self.stepper = TorchdiffeqStepper(method, self.evaluator, self.accuracy)
-        self.landings = self.settings.narrow if self.stepper.dense else sorted({*self.times, *self.settings.narrow})
+        # A step that passed over a pole could have a small error by luck.
+        landings = {*self.settings.narrow, *self.settings.poles}
+        self.landings = sorted(landings if self.stepper.dense else landings.union(self.times))
 
     def cross(self, segment: Segment) -> Segment | None:
         """Go to the segment's end, or to a jump that turns up on the way. Then the rest of it is returned."""
@@ -177,7 +181,7 @@ class _Run:
             self.dt = first_step(self.stepper, self.y, self.slope, self.clock)
             self.dt = self.dt if self.dt > 0 else 1e-6 * self.max_step
 
-    def _step(self, dt: float) -> None:
+    def _step(self, dt: float, switching: bool = False) -> None:
         segment = self.evaluator.segment
         following = bisect.bisect_right(self.landings, self.now)
         target = min([segment.stop, *self.landings[following : following + 1]])
@@ -185,7 +189,13 @@ class _Run:
         lands = _STRETCH * dt >= remaining
         dt = remaining if lands and remaining > 0 else dt
         self._loosen(dt)
-        trial = self.stepper.attempt(self.y, self.slope, self.clock, dt)
+        if switching:
+            trial = step_control.across_switch(self.evaluator, self.accuracy, self.y, self.slope, self.clock, dt)
+            if not trial.passed:
+                return
+            self.stepper.forget()
+        else:
+            trial = self.stepper.attempt(self.y, self.slope, self.clock, dt)
         self._error = trial.error
         end = (
             target
@@ -202,7 +212,7 @@ class _Run:
             self.dt = self.dt if trial.passed else trial.next_dt
         # Any number of jumps and pulses is allowed, so the steps that land on them are free.
         if not (passed and lands):
-            self.pace.count(self.now, self.evaluator.evaluations, trial.passed)
+            self.pace.count(self.now, self.evaluator.work, trial.passed)
 
     def _loosen(self, dt: float) -> None:
         """Cross the start of a transient roughly if the system forgets it before the next output."""
@@ -258,7 +268,8 @@ class _Run:
             return True
         self._looked_until = obstacle.until
         if obstacle.jump is None:
-            return False
+            self._step(_SWITCH_STEP * reach, switching=True)
+            return True
         segment = self.evaluator.segment
         if obstacle.jump < segment.stop and self._rest is None:
             self._rest = dataclasses.replace(segment, start=obstacle.jump, first=obstacle.jump)

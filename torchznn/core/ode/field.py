@@ -1,32 +1,33 @@
 """A system's own `forward` as a flow: calling it with times that keep their precision, and looking inside it."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csc_matrix, identity
+from scipy.sparse.linalg import splu
 from torch import Tensor
 
-from torchznn.core.boundary_layer import LAYER, Layer, boundary_layer
 from torchznn.core.errors import InputError
+from torchznn.core.jacobians import as_real, dense_jacobian, from_real
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Flow, Linearization, Step
-from torchznn.core.signals.trace import Trace
-from torchznn.core.tensors import cast
+from torchznn.core.ode.radau import COUPLED_SIZE
+from torchznn.core.signals.trace import TOLERANCE, Trace
+from torchznn.core.sparse import solve_sparse
+from torchznn.core.tensors import cast, irregular_like
 
 Field = Callable[[Tensor, Tensor], Tensor]
 
 _NUDGE = 1e-3
-# The boundary layer widens by this factor whenever Newton's method has struggled this many times.
-_WIDENING, _PATIENCE = 10, 15
 # A field that takes only float32 times is refused if they are rounded by more than this share of the run.
 _TIME_ROUNDING = 1e-4
-
-
-def irregular_like(y: Tensor) -> Tensor:
-    """Fixed numbers from 0.5 to 1.5, shaped like y, in a direction that no system singles out."""
-    places = torch.arange(1, y.numel() + 1, dtype=torch.float64, device=y.device)
-    return (1 + 0.5 * places.square().sin()).to(y.real.dtype).view(y.shape)
+# Between these sizes, a Jacobian with so few entries in a row is factorised as a sparse matrix.
+_LEAST_SPARSE = 256
+_MOST_SPARSE = 4096
+_ENTRIES_IN_A_ROW = 16
 
 
 def nudged(y: Tensor) -> Tensor:
@@ -94,7 +95,7 @@ def at_many(field: Field, t: Tensor, y: Tensor, batched: bool) -> Tensor:
     return torch.stack([field(time, state) for time, state in zip(t.unbind(), y.unbind(), strict=True)])
 
 
-def field_traces(field: FullTime, y: Tensor, start: float) -> list[Trace]:
+def field_traces(field: FullTime, y: Tensor, start: float, tolerance: float = TOLERANCE) -> list[Trace]:
     """How a field depends on time near the state y; nothing if torch can tell that it does not."""
     t = torch.full((2,), start, dtype=torch.float64, device=y.device)
     with torch.no_grad(), np.errstate(all="ignore"):
@@ -107,33 +108,70 @@ def field_traces(field: FullTime, y: Tensor, start: float) -> list[Trace]:
         # Whatever goes wrong under vmap, the field is merely not pure torch.
         with contextlib.suppress(Exception):
             autonomous = mapped(t).stride(0) == 0
-            return [] if autonomous else [Trace(mapped, eps, y.numel(), True, y.device)]
-    return [Trace(lambda t: at_many(field, t, point.expand(len(t), *y.shape), False), eps, y.numel(), False, y.device)]
+            return [] if autonomous else [Trace(mapped, eps, y.numel(), True, y.device, tolerance)]
+
+    def looped(t: Tensor) -> Tensor:
+        return at_many(field, t, point.expand(len(t), *y.shape), False)
+
+    return [Trace(looped, eps, y.numel(), False, y.device, tolerance)]
 
 
 class FieldFlow(Flow):
     """A field, with a record of how large each entry of the state and its error have been."""
 
-    #: How wide the boundary layer may grow, as a share of the largest entry.
-    layer_share = 0.0
+    may_have_cusps = True
 
     def __init__(self, field: Field, batch_dims: int, y0: Tensor) -> None:
         super().__init__(field, batch_dims)
-        self.peak, self._struggles = y0.detach().abs(), 0
+        #: Each is called with every step.
+        self.observers: list[Callable[[Step], None]] = []
+        self.members = math.prod(y0.shape[:batch_dims])
+        self._time = y0.new_zeros((), dtype=torch.float64)
+        self._sparse: bool | None = None
+        #: Whether the first step left an entry exactly where it was.
+        self.rests = False
+        self.peak = y0.detach().abs()
         #: As a share of the tolerance; None under a method that does not tell.
         self.worst_error: Tensor | None = None
 
-    def linearize(self, frames: Sequence[Any], points: Tensor, cautious: bool) -> Sequence[Linearization]:
-        layer = LAYER.get()
-        self._struggles += cautious
-        if layer is not None and cautious and self._struggles % _PATIENCE == 0:
-            # A layer that is narrower than the tolerance of the states that meet in it makes the steps crawl.
-            widest = max(layer.width, self.layer_share * float(self.peak.max()))
-            LAYER.set(layer := Layer(min(_WIDENING * layer.width, widest)))
-        with boundary_layer(layer and layer._replace(secant=cautious)):
+    def can_linearize(self, y: Tensor) -> bool:
+        return super().can_linearize(y) or self._is_sparse(y)
+
+    def linearize(self, frames: Sequence[Tensor], points: Tensor, cautious: bool) -> Sequence[Linearization]:
+        if not self._is_sparse(points[0]):
             return super().linearize(frames, points, cautious)
+        # One Jacobian serves all stages, since forming it costs far more than solving with it.
+        middle = len(frames) // 2
+        jacobian = self._sparse_jacobian(frames[middle], points[middle])
+
+        def shifted(shift: float) -> Callable[[Tensor], Tensor]:
+            factors = splu(shift * identity(jacobian.shape[0], format="csc") - jacobian)
+            return lambda b: from_real(solve_sparse(factors, as_real(b).reshape(-1)).view(as_real(b).shape), b)
+
+        return [shifted] * len(frames)
+
+    def _sparse_jacobian(self, t: Tensor, y: Tensor) -> csc_matrix:
+        dense = dense_jacobian(lambda state: self.rate(t, state), y, 0).nan_to_num(0, 0, 0)
+        return csc_matrix(to_numpy(dense), dtype=float)
+
+    def _is_sparse(self, y: Tensor) -> bool:
+        """Whether the state is large and its Jacobian mostly zeros, as that of a discretised field is."""
+        if self._sparse is None:
+            size = as_real(y).numel()
+            self._sparse = _LEAST_SPARSE < size <= _MOST_SPARSE and size > COUPLED_SIZE * self.members
+            if self._sparse:
+                point = generic_state(self.rate, self._time, y)
+                self._sparse = self._sparse_jacobian(self._time, point).nnz <= _ENTRIES_IN_A_ROW * size
+        return self._sparse
+
+    def restart(self, t: float, y: Tensor) -> None:
+        self._time = self._time.new_full((), t)
 
     def accept(self, step: Step) -> None:
+        for observer in self.observers:
+            observer(step)
+        if self.worst_error is None:
+            self.rests = bool((step.y == step.coefficients[0]).any())
         self.peak = torch.maximum(self.peak, step.y.detach().abs())
         if step.error is not None:
             error = step.error.abs()

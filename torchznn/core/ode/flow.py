@@ -95,6 +95,8 @@ class Flow:
     transient = math.inf
     #: The factor by which the integrator has loosened the tolerances for that.
     slack = 1.0
+    #: Whether the rate may be as steep as sign(e)·|e|^r at 0, with nothing in `linearize` against overshooting that.
+    may_have_cusps = False
     #: The members that have failed and stand still, (*batch); None if there are none. The integrator sets it.
     frozen: Tensor | None = None
     #: Each entry's absolute tolerance as a share of `atol`, if they differ.

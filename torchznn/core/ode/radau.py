@@ -8,16 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.guards import first_order_only, is_differentiated
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.modes import in_forward_mode
 from torchznn.core.ode.adapter import register_stepper
 from torchznn.core.ode.flow import Linearization
 from torchznn.core.ode.stepper import Accuracy, Evaluator, Stepper, Trial
+from torchznn.core.tensors import irregular_like
 
 STAGES = 5
 # Up to this many unknowns in a member, Newton's system over all stages is factorised whole.
 COUPLED_SIZE = 96
 _ITERATIONS = 24
+# After stalling so many times with a change that undoes the one before, the iteration is damped.
+_REVERSALS = 8
+_DAMPED_ITERATIONS = 12
+_OFF_CUSP = 1e-5
+# Stage by stage, the derivative of the solution takes so many iterations to converge.
+_GRADIENT_ITERATIONS = 8
 # Newton's method has converged when a change is this share of the tolerance.
 _CONVERGED = 0.01
 # The times that Newton's method may stall and get a fresh Jacobian within one step.
@@ -67,8 +75,9 @@ class Radau(Stepper):
         self._fit = torch.from_numpy(_FIT).to(y)
         self._powers = torch.arange(1, STAGES + 1, device=y.device).to(y)
         self._refusals = 0
+        self._reversals = 0
         self._previous: tuple[float, Tensor] | None = None
-        rtol = max(float(torch.as_tensor(accuracy.rtol, dtype=torch.float64).max()), 1e-14)
+        rtol = max(float(torch.as_tensor(accuracy.rtol, dtype=torch.float64, device="cpu").max()), 1e-14)
         self._enough = max(_CONVERGED, 20 * torch.finfo(y.dtype).eps / rtol)
 
     def forget(self) -> None:
@@ -112,31 +121,97 @@ class Radau(Stepper):
         increments = self._predict(y, dt)
         scale = self.accuracy.scale(y, y + increments[-1])
         correct, coupled, last, stalls = None, True, math.inf, 0
-        for iteration in range(_ITERATIONS):
-            points = (y + increments).unbind()
-            rates = torch.stack([evaluator.rate(frame, x) for frame, x in zip(frames, points, strict=True)])
-            if correct is None:
+        damping = _Damping() if self._overshoots else None
+        previous = None
+        for iteration in range(_ITERATIONS if damping is None else _DAMPED_ITERATIONS):
+            points = y + increments
+            rates = self._rates(frames, points)
+            if correct is None or damping is not None:
                 if not rates.isfinite().all():
                     return None, 0 * rates.detach().sum(0)
-                with torch.no_grad():
-                    parts = evaluator.flow.linearize(frames, (y + increments).detach(), stalls > 0)
-                coupled = all(isinstance(part, Tensor) and part.shape[-1] <= COUPLED_SIZE for part in parts)
-                correct = _coupled(parts, dt, self._matrix.real, y) if coupled else _stage_by_stage(parts, dt, y)
+                points = points if damping is None else _off_cusp(points, scale)
+                correct, coupled = self._newton_solver(frames, points.detach(), dt, stalls > 0)
             change = evaluator.still(correct(dt * _mix(self._matrix, rates) - increments))
+            change = change if damping is None else damping(change)
             increments = increments + change
             shares = change.detach().abs().amax(0) / scale
             size = float(self.accuracy.norm(shares))
             # The gradient converges with the iteration even where the state has nothing left to correct.
-            settled = not (change.requires_grad or in_forward_mode()) or iteration >= (1 if coupled else 8)
-            if settled and (size < self._enough or 0.5 * last < size < 0.3):
+            settled = not (change.requires_grad or in_forward_mode()) or iteration >= (
+                1 if coupled else _GRADIENT_ITERATIONS
+            )
+            if damping is None and settled and (size < self._enough or 0.5 * last < size < 0.3):
                 return increments, shares
-            if size > self._enough and not size < (0.3 if coupled and not stalls else 0.8) * last:
+            # Changes that grow, however small, are leaving a cusp.
+            if damping is not None and iteration and size <= min(self._enough, last):
+                return self._with_gradient(frames, y, increments, dt, scale), shares
+            if not math.isfinite(size):
+                break
+            if damping is None and size > self._enough and not size < (0.3 if coupled and not stalls else 0.8) * last:
                 correct, stalls = None, stalls + 1
-                if stalls > _MOST_STALLS or not math.isfinite(size):
+                self._reversals += previous is not None and _reverses(previous / scale, change.detach() / scale)
+                if stalls > _MOST_STALLS:
                     break
                 size = math.inf if size > last else size
-            last = size
+            last, previous = size, change.detach()
         return None, shares
+
+    def _with_gradient(self, frames: Sequence[Any], y: Tensor, increments: Tensor, dt: float, scale: Tensor) -> Tensor:
+        """The increments of a damped iteration, with the derivative that full steps of no length give them."""
+        if not is_differentiated(increments):
+            return increments
+        increments = increments.detach()
+        correct, coupled = self._newton_solver(frames, _off_cusp(y.detach() + increments, scale), dt, False)
+        for _ in range(1 if coupled else _GRADIENT_ITERATIONS):
+            change = self.evaluator.still(
+                correct(dt * _mix(self._matrix, self._rates(frames, y + increments)) - increments)
+            )
+            increments = increments + (change - change.detach())
+        return first_order_only(increments, "The solution of a field with a cusp", "Smooth the cusp for a second one.")
+
+    def _rates(self, frames: Sequence[Any], points: Tensor) -> Tensor:
+        return torch.stack([self.evaluator.rate(frame, y) for frame, y in zip(frames, points.unbind(), strict=True)])
+
+    @property
+    def _overshoots(self) -> bool:
+        """Whether Newton's method has been seen to jump to and fro, as it does across the cusp of sign(e)·|e|^r."""
+        return self._reversals >= _REVERSALS and self.evaluator.flow.may_have_cusps
+
+    @torch.no_grad()
+    def _newton_solver(
+        self, frames: Sequence[Any], points: Tensor, dt: float, cautious: bool
+    ) -> tuple[Callable[[Tensor], Tensor], bool]:
+        """Solves with Newton's matrix, and whether they are exact."""
+        self.evaluator.jacobians += 1
+        parts = self.evaluator.flow.linearize(frames, points, cautious)
+        if all(isinstance(part, Tensor) and part.shape[-1] <= COUPLED_SIZE for part in parts):
+            return _coupled(parts, dt, self._matrix.real, points[0]), True
+        return _stage_by_stage(parts, dt, points[0]), False
+
+
+def _off_cusp(points: Tensor, scale: Tensor) -> Tensor:
+    """Exactly at a cusp the slope is infinite, or passes for zero."""
+    return points + _OFF_CUSP * scale * irregular_like(points)
+
+
+def _reverses(before: Tensor, after: Tensor) -> bool:
+    return bool((before.conj() * after).real.sum() < -0.5 * before.norm() * after.norm())
+
+
+class _Damping:
+    """Shortens each entry's Newton step to the secant step, which brackets a root that the full step overshoots."""
+
+    def __init__(self) -> None:
+        self.share: Tensor | float = 1.0
+        self.previous: Tensor | None = None
+
+    def __call__(self, change: Tensor) -> Tensor:
+        full = as_real(change.detach())
+        if self.previous is not None:
+            secant = 1 / (1 - full / self.previous).nan_to_num(1.0).clamp(min=0.5)
+            self.share = (self.share * secant.clamp(min=0.01)).clamp(max=1)
+        self.previous = full
+        return from_real(as_real(change) * self.share, change)
 
 
 def _coupled(jacobians: Sequence[Any], dt: float, matrix: Tensor, y: Tensor) -> Callable[[Tensor], Tensor]:

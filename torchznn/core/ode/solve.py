@@ -1,7 +1,6 @@
 """`solve`: checking its arguments, surveying time, and handing back what the system made of them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,18 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from torchznn.core.errors import InputError, SolverError
-from torchznn.core.modes import no_autocast, to_numpy
+from torchznn.core.guards import is_differentiated
+from torchznn.core.modes import may_differentiate, no_autocast, to_numpy
 from torchznn.core.ode.adapter import method_names
 from torchznn.core.ode.failures import Failures, indices, members_error, padded
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.system import PlainField, System
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Signal, signals_called, signals_of, traces_of
+from torchznn.core.signals.sensitivity import jump_movers, kink_movers
 from torchznn.core.signals.survey import survey
 from torchznn.core.signals.trace import Trace
-from torchznn.core.tensors import as_times, choice, count, own_dtype, positive, time_list
+from torchznn.core.tensors import as_times, choice, count, own_dtype, positive, tensors_in, time_list
 
 TOLERANCES = {torch.float64: (1e-8, 1e-10), torch.float32: (1e-5, 1e-6)}
+
+_BY_TIMES = (
+    "solve has no derivative by its output times. Give it t.detach(). To learn a duration T, solve "
+    "y' = T·f(T·s, y) for s from 0 to 1."
+)
+_BY_SWITCHES = (
+    "solve has no derivative by a tensor that decides when something jumps, or when a sample lies. Detach it, or "
+    "smooth the switch, as torch.sigmoid((t - q) / width) smooths t > q."
+)
 
 
 @no_autocast
@@ -94,8 +104,9 @@ def solve(
         progress=progress,
         atol_given=atol is not None,
     )
+    configure = _Configure(system, signals, to_numpy(times), wanted)
     try:
-        solution = system.launch(y0, times, functools.partial(_configure, system, signals, to_numpy(times), wanted))
+        solution = system.launch(y0, times, configure)
     except SolverError as error:
         if not isinstance(error.partial, Solution):
             raise
@@ -105,30 +116,55 @@ def solve(
             raise
         solution = padded(error, times.to(error.partial.y.device), batch)
     solution.t = solution.t.to(own_dtype(t) or torch.float64)
-    return _checked(system, solution, masks) if isinstance(solution, Solution) else solution
+    if not isinstance(solution, Solution):
+        return solution
+    if may_differentiate():
+        solution = solution.without_derivative(tensors_in(t), _BY_TIMES)
+        solution = solution.without_derivative([*tensors_in(breakpoints), *configure.movers(solution)], _BY_SWITCHES)
+    return _checked(system, solution, masks)
 
 
-def _configure(
-    system: System, signals: list[Signal], times: np.ndarray, wanted: Settings, state: Any, search: bool = True
-) -> Settings:
-    """The `wanted` settings, with the tolerances that suit the `state` and with what the survey finds.
+@dataclasses.dataclass
+class _Configure:
+    """Gives the `wanted` settings, with the tolerances that suit a state and with what the survey finds."""
 
-    Without a `search`, that is only what the signals know of themselves.
-    """
-    traces: list[Trace] = []
-    if search:
-        with signals_called() as called:
-            traces = system.time_dependence(state, float(times[0]))
-        signals = signals + [signal for child in called for signal in signals_of(child, inner=True)]
-        traces += traces_of(signals_of(system)) if system.continuous else []
-    rtol, atol = TOLERANCES[(state if isinstance(state, Tensor) else state[0]).real.dtype]
-    return dataclasses.replace(
-        wanted,
-        rtol=rtol if math.isnan(wanted.rtol) else wanted.rtol,
-        atol=wanted.atol if wanted.atol_given else atol,
-        max_step=min([wanted.max_step, *(signal.max_step for signal in signals)]),
-        **vars(survey(signals, traces, times, wanted.breakpoints)),
-    )
+    system: System
+    signals: list[Signal]
+    times: np.ndarray
+    wanted: Settings
+    traces: list[Trace] = dataclasses.field(default_factory=list)
+    jumps: tuple[float, ...] = ()
+
+    def __call__(self, state: Any, search: bool = True) -> Settings:
+        """Without a `search`, the survey is only what the signals know of themselves."""
+        system, wanted = self.system, self.wanted
+        if search:
+            with signals_called() as called:
+                self.traces = system.time_dependence(state, float(self.times[0]))
+            self.signals = self.signals + [signal for child in called for signal in signals_of(child, inner=True)]
+            self.traces += traces_of(signals_of(system)) if system.continuous else []
+        found = survey(self.signals, self.traces if search else [], self.times, wanted.breakpoints)
+        self.jumps = found.breakpoints
+        rtol, atol = TOLERANCES[(state if isinstance(state, Tensor) else state[0]).real.dtype]
+        return dataclasses.replace(
+            wanted,
+            rtol=rtol if math.isnan(wanted.rtol) else wanted.rtol,
+            atol=wanted.atol if wanted.atol_given else atol,
+            max_step=min([wanted.max_step, *(signal.max_step for signal in self.signals)]),
+            **vars(found),
+        )
+
+    def movers(self, solution: Solution) -> list[Tensor]:
+        """The tensors that decide when something jumps in the run that gave the `solution`."""
+        start, stop = float(self.times[0]), float(self.times[-1])
+        movers = [tensor for signal in self.signals for tensor in signal.timing]
+        if self.jumps:
+            for trace in self.traces or traces_of(signals_of(self.system)):
+                movers += jump_movers(trace, np.array(self.jumps), start, stop)
+        if is_differentiated(solution.y):
+            for trace in traces_of(self.system.differentiated_signals(solution)):
+                movers += kink_movers(trace, start, stop)
+        return movers
 
 
 def _batch_shape(system: System, solution: Solution) -> tuple[int, ...]:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Flow
-from torchznn.core.ode.stepper import Accuracy, Evaluator
+from torchznn.core.ode.stepper import Accuracy, Evaluator, Trial
 
-# The pace is judged over this many evaluations.
+# The pace is judged over the work of this many evaluations, and over at least so many steps.
 _WINDOW = 1500
+_WINDOW_STEPS = 20
 # A run is hopeless if it needs so many times its budget for so many windows in a row, without gaining speed.
 _HOPELESS = ((3.0, 5), (1.2, 12))
 _GAINING = 1.5
@@ -32,6 +33,8 @@ _VANISHING = 1e-20
 # What shortened a step lies within so many resolutions; so many of those further on, a pole has fallen off.
 _NEAR = 64
 _POLE_HEIGHT = 3.0
+# A switch is this many times the change of the field on either side of it.
+_STEADY = 1e4
 
 
 def resolution(elapsed: float, now: float) -> float:
@@ -91,7 +94,7 @@ class Pace:
         self.spent += 1
         self._tried += 1
         self._rejected += not passed
-        if evaluations < self._work + _WINDOW:
+        if evaluations < self._work + _WINDOW or self._tried < _WINDOW_STEPS:
             return
         step = (now - self._since) / self._tried
         need = (self.stop - now) / max(step * (self.budget - self.spent), 1e-300)
@@ -154,6 +157,23 @@ def look_ahead(evaluator: Evaluator, accuracy: Accuracy, y: Tensor, now: float, 
     if sides:
         height = np.max([member_errors(flow, near) for near, _ in sides], 0)
         surroundings = np.max([member_errors(flow, rate(time)) for _, time in sides], 0)
-        poles |= ~np.isfinite(height) | (height > _POLE_HEIGHT * surroundings)
+        # A pole that cannot move the state, as that of a gain on an error that has vanished, is none.
+        poles |= ~np.isfinite(height) | (height > np.maximum(_POLE_HEIGHT * surroundings, 1 / reach))
     jumps = distance(before, after) >= change / 2 > 0 and distance(before, after) * reach > _IDLE
     return Obstacle(until, np.asarray(poles), low, high if jumps else None)
+
+
+def across_switch(evaluator: Evaluator, accuracy: Accuracy, y: Tensor, slope: Tensor, clock: float, dt: float) -> Trial:
+    """Euler's step, which passes if the field switches with the state within it, and is steady on both sides.
+
+    No step can place such a switch more closely than the rounding of the state allows, whatever the tolerance.
+    """
+    frame, scale = evaluator.frame(clock), accuracy.scale(y, y)
+    end = y + dt * slope
+    after = evaluator.rate(frame, end)
+    with torch.no_grad():
+        before = evaluator.rate(frame, y)
+        drifts = (evaluator.rate(frame, y - dt * before) - before, evaluator.rate(frame, end + dt * after) - after)
+        jump, *drift = (float(evaluator.flow.norm(change / scale)) for change in (after - before, *drifts))
+    passed = math.inf > jump > _STEADY * sum(drift) and jump * dt > 1
+    return Trial(passed, end, after, [y, dt * slope], torch.zeros_like(scale), dt)

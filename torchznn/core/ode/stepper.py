@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchznn.core.ode.flow import Flow, Segment
 
+_JACOBIAN_WORK = 30
 #: For a caller that has no segments, such as `torchdiffeq.odeint`.
 ALL_TIME = Segment(0.0, math.inf, -math.inf, math.inf)
 
@@ -26,6 +27,12 @@ class Evaluator:
         self.y0 = y0
         self.segment = segment
         self.evaluations = 0
+        self.jacobians = 0
+
+    @property
+    def work(self) -> int:
+        """What has been computed so far, counted in evaluations."""
+        return self.evaluations + _JACOBIAN_WORK * self.jacobians
 
     def frames(self, clock: Tensor) -> Sequence[Any]:
         """The flow's frames at the float64 times (S,) of the clock, all made in one batch."""

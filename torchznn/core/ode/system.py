@@ -8,11 +8,19 @@ from torch import Tensor
 
 from torchznn.core.errors import InputError
 from torchznn.core.ode.field import Field, FullTime, field_traces
+from torchznn.core.ode.field_run import run_field
 from torchznn.core.ode.flow import Settings
-from torchznn.core.ode.units import run_in_own_units
 from torchznn.core.results.solution import Solution
+from torchznn.core.signals.base import Signal
 from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import KeepsComplex, as_tensor
+
+# The search of a field may be coarse: the steps see its small jumps, and a check after the run its small pulses.
+_FIELD_TOLERANCE = 1e-4
+_BY_SWITCHES = (
+    "The field jumps when the state crosses a threshold, and solve has no derivative through that. Smooth the "
+    "switch, as torch.tanh(y / width) smooths sign(y)."
+)
 
 
 class System(KeepsComplex):
@@ -44,7 +52,11 @@ class System(KeepsComplex):
         if type(self).evolve is not System.evolve:
             return []
         field, state = self._field(state, t0)
-        return field_traces(field, state, t0)
+        return field_traces(field, state, t0, _FIELD_TOLERANCE)
+
+    def differentiated_signals(self, solution: Solution) -> list[Signal]:
+        """The signals whose time derivative was integrated for a solution, so that their kinks were jumps."""
+        return []
 
     def _field(self, state: Tensor, t0: float) -> tuple[FullTime, Tensor]:
         """The field, and the start in the shape and the dtype of its rate."""
@@ -68,9 +80,11 @@ class System(KeepsComplex):
         If only some members of a batch fail, return the solution as `Failures.mark` gives it.
         """
         field, state = self._field(state, float(t[0]))
-        run = run_in_own_units(field, state, max(state.ndim - self.state_dims, 0), t, settings)
+        batch_dims = max(state.ndim - self.state_dims, 0)
+        run = run_field(field, state, batch_dims, t, settings, self.time_dependence(state, float(t[0])))
         field.require_resolution(float(t[0]), float(t[-1]))
         solution = run.failures.mark(self.report(t[: len(run.states)], run.states, run.stats))
+        solution = solution.without_derivative(run.movers, _BY_SWITCHES)
         if run.error is not None:
             run.error.partial = solution
             raise run.error

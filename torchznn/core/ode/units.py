@@ -5,19 +5,13 @@ rtol times its size instead. How large it grows is known only from a run, which 
 """
 
 import math
-import warnings
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchznn.core.boundary_layer import Layer, boundary_layer
-from torchznn.core.errors import SolverError
-from torchznn.core.ode.adaptive import integrate
-from torchznn.core.ode.failures import Failures
-from torchznn.core.ode.field import Field, FieldFlow, generic_state, irregular_like
+from torchznn.core.ode.field import FieldFlow, generic_state
 from torchznn.core.ode.flow import Settings
+from torchznn.core.tensors import irregular_like
 
 # A run stands if its errors are within this factor of the tolerance in the entries' own units.
 _CLOSE_ENOUGH = 30
@@ -26,61 +20,9 @@ _SMALLEST_SHARE = 1e-12
 # No tolerance is below this many times the rounding error that a step puts into the entry.
 _ROUNDINGS = 10
 _NOISE_SAMPLES = 8
-_MOST_REPEATS = 6
 
 
-@dataclass(frozen=True)
-class Run:
-    """One integration of a field. After an `error` the states end early."""
-
-    flow: FieldFlow
-    states: Tensor
-    stats: dict[str, Any]
-    failures: Failures
-    error: SolverError | None = None
-
-    @property
-    def lost(self) -> int:
-        """How many members did not reach the end."""
-        return self.failures.mask.size if self.error else int(self.failures.mask.sum())
-
-
-def run_in_own_units(field: Field, y0: Tensor, batch_dims: int, t: Tensor, settings: Settings) -> Run:
-    """Integrate a field, again if that shows its small entries to need tighter tolerances."""
-
-    def attempt(units: Tensor | None) -> Run:
-        flow, failures = FieldFlow(field, batch_dims, y0), Failures(y0.shape[:batch_dims])
-        flow.units, flow.layer_share = units, 10 * settings.rtol
-        try:
-            with boundary_layer(_layer(y0, settings)):
-                return Run(flow, *integrate(flow, y0, t, settings, failures), failures)
-        except SolverError as error:
-            return Run(flow, error.partial, {"method": settings.method}, failures, error)
-
-    run = attempt(_starting_units(FieldFlow(field, batch_dims, y0), t, y0, settings))
-    if run.lost and run.flow.units is not None:
-        plain = attempt(None)
-        return _coarse(plain, settings) if plain.lost < run.lost else run
-    for _ in range(_MOST_REPEATS):
-        if run.error or (units := _finer_units(run.flow, t, run.states, settings)) is None:
-            return run
-        finer = attempt(units)
-        if finer.lost > run.lost:
-            break
-        run = finer
-    return _coarse(run, settings)
-
-
-def _coarse(run: Run, settings: Settings) -> Run:
-    warnings.warn(
-        "Some entries of the state are too small to be followed to rtol; they may be rounding error. "
-        f"Their error is only within atol, {settings.atol:g}. Give atol to choose another.",
-        stacklevel=6,
-    )
-    return run
-
-
-def _starting_units(flow: FieldFlow, t: Tensor, y0: Tensor, settings: Settings) -> Tensor | None:
+def starting_units(flow: FieldFlow, t: Tensor, y0: Tensor, settings: Settings) -> Tensor | None:
     """`Flow.units` for a first run, from the entries of the start that are not zero."""
     size = y0.detach().abs()
     # An entry such as cos(π/2) beside 1 is meant to be zero. If it is not, the first run shows that.
@@ -90,7 +32,7 @@ def _starting_units(flow: FieldFlow, t: Tensor, y0: Tensor, settings: Settings) 
     return _units(flow, size, t[:1], y0[None], float(t[-1] - t[0]), settings)
 
 
-def _finer_units(flow: FieldFlow, t: Tensor, states: Tensor, settings: Settings) -> Tensor | None:
+def finer_units(flow: FieldFlow, t: Tensor, states: Tensor, settings: Settings) -> Tensor | None:
     """`Flow.units` for another run, or None if the one that gave `states` was accurate in each entry's own units."""
     if settings.atol_given or not settings.rtol or settings.step_size:
         return None
@@ -130,10 +72,3 @@ def _rate_noise(flow: FieldFlow, t: Tensor, y: Tensor) -> Tensor:
     step = math.sqrt(torch.finfo(y.dtype).eps) * irregular_like(y) * y
     rates = torch.stack([flow.rate(t, y - index * step) for index in range(_NOISE_SAMPLES)])
     return rates.diff(3, dim=0).abs().amax(0).nan_to_num(math.inf) / 4
-
-
-def _layer(y0: Tensor, settings: Settings) -> Layer:
-    """Where a field's finite-time activations are rounded off: within the tolerance of its smallest entry."""
-    sizes = y0.detach().abs()
-    smallest = float(sizes.where(sizes > 0, 1).min().clamp(max=1))
-    return Layer((settings.atol + settings.rtol) * smallest)

@@ -15,7 +15,7 @@ from torchznn.core.errors import InputError, OutsideSamples
 from torchznn.core.jacobians import as_real
 from torchznn.core.modes import no_autocast
 from torchznn.core.signals.trace import Trace
-from torchznn.core.tensors import KeepsComplex, as_tensor, cast, keep, own_dtype, time_list
+from torchznn.core.tensors import KeepsComplex, as_tensor, cast, keep, own_dtype, tensors_in, time_list
 
 # Up to this many entries, calling a function costs more than its arithmetic.
 _SMALL_TRACE = 256
@@ -82,6 +82,8 @@ class Signal(KeepsComplex):
         self.is_complex = is_complex
         self.name = name
         self.declared = time_list(breakpoints)
+        #: Tensors that place its jumps or samples in time. Only their numbers are used, so gradients by them raise.
+        self.timing = tensors_in(breakpoints)
         self.adaptable = dtype is None
         # Follows `.to()`, so that signals without tensors of their own move too.
         like = torch.empty(0, dtype=dtype or torch.float64, device=device or "cpu")

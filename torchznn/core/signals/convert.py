@@ -1,6 +1,6 @@
 """One door from everything that users write as a signal to `Signal`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,9 +31,9 @@ def as_signal(value: Any, name: str = "The signal", breakpoints: Iterable[float]
     >>> pulse([1.0, 2.005]).tolist()
     [0.0, 1.0]
     """
-    breakpoints = time_list(breakpoints)
+    breakpoints = list(breakpoints) if isinstance(breakpoints, Iterator) else breakpoints
     if isinstance(value, Signal):
-        if breakpoints:
+        if time_list(breakpoints):
             raise InputError(f"{name} is a Signal already; give its breakpoints where it is built.")
         if value.name == "The signal":
             value.name = name

@@ -12,40 +12,14 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from torchznn.core.errors import InputError
-from torchznn.core.jacobians import as_real, from_real
+from torchznn.core.guards import is_differentiated
+from torchznn.core.jacobians import as_real
 from torchznn.core.linalg import Factor
 from torchznn.core.modes import is_transformed, outside_transforms, to_numpy
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.roughness import rough_samples
-from torchznn.core.tensors import as_tensor, as_times, count, keep, own_dtype
-
-
-class _Interpolate(torch.autograd.Function):
-    """Spline coefficients from samples: a banded solve, and its transpose for the gradient."""
-
-    @staticmethod
-    def forward(values: Tensor, factors: Any, transpose: bool) -> Tensor:
-        parts = as_real(values)
-        columns = parts.detach().reshape(len(values), -1).cpu().double().numpy()
-        solved = torch.from_numpy(np.ascontiguousarray(factors.solve(columns, "T" if transpose else "N")))
-        solved = solved.to(parts).view(parts.shape)
-        return from_real(solved, values).clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        ctx.factors, ctx.transpose = inputs[1:]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return _Interpolate.apply(grads[0], ctx.factors, not ctx.transpose), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return _Interpolate.apply(tangents[0], ctx.factors, ctx.transpose)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple, *inputs: Any) -> tuple[Tensor, int]:
-        return _Interpolate.apply(inputs[0].movedim(dims[0], 1), *inputs[1:]), 1
+from torchznn.core.sparse import solve_sparse
+from torchznn.core.tensors import as_tensor, as_times, count, keep, own_dtype, tensors_in
 
 
 class Sampled(Signal):
@@ -77,7 +51,7 @@ class Sampled(Signal):
         degree: int = 3,
         name: str = "The signal",
     ) -> None:
-        grid = as_times(times, "times").cpu().numpy()
+        grid = to_numpy(as_times(times, "times"))
         samples = as_tensor(values, "values" if name == "The signal" else name)
         if samples.shape[:1] != grid.shape:
             raise InputError(
@@ -93,6 +67,7 @@ class Sampled(Signal):
             name=name,
         )
         keep(self, "samples", samples)
+        self.timing += tensors_in(times)
         self._wanted_degree = count(degree, "degree")
         self._lay_knots(grid)
 
@@ -144,7 +119,8 @@ class Sampled(Signal):
         return times[(times > start) & (times < stop)].tolist()
 
     def narrow(self, start: float, stop: float) -> list[float]:
-        times = self._rough_samples()[1]
+        # The gradient by each sample is a pulse of its own, however smooth they are.
+        times = self._grid if is_differentiated(self.samples) else self._rough_samples()[1]
         return times[(times > start) & (times < stop)].tolist()
 
     def _rough_samples(self) -> tuple[np.ndarray, np.ndarray]:
@@ -186,7 +162,7 @@ class Sampled(Signal):
 
     def _interpolate(self, samples: Tensor) -> Tensor:
         design = BSpline.design_matrix(self._grid, self._knot_list, self.degree)
-        return _Interpolate.apply(samples, splu(design.tocsc(), permc_spec="NATURAL"), False)
+        return solve_sparse(splu(design.tocsc(), permc_spec="NATURAL"), samples)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cache": None}

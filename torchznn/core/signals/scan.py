@@ -35,9 +35,10 @@ _WAIT = 5
 # What a jump adds to the budget, up to so many jumps.
 _PER_JUMP = 200
 _MOST_JUMPS = 500_000
-# A pole falls by this factor between each of these distances, in finest widths, and the next.
-_POLE_FALL = 3
-_POLE_DISTANCES = np.array([1e3, 1e5, 1e7])
+# A pole is measured between these distances, in finest widths, and falls at least as this power of the distance.
+_POLE_NEAR = 1e3
+_POLE_FAR = 1e7
+_POLE_POWER = 0.24
 # Noise is measured after so many rounds, on panels of these shares of the run; beyond the last number it hides jumps.
 _NOISE_ROUND = 3
 _NOISE_WIDTHS = 4e-7 * np.sqrt([2, 3, 5, 7, 11, 13, 17])
@@ -305,21 +306,28 @@ class _Scanner:
 
     def _find_poles(self, mesh: _Panels) -> None:
         """Among the places that took the finest panels, those towards which the function keeps rising."""
-        tiny = mesh[(mesh.width < _POLE_DISTANCES[0] * self.finest) & (mesh.depth > 0)]
+        tiny = mesh[(mesh.width < _POLE_NEAR * self.finest) & (mesh.depth > 0)]
         if not len(tiny):
             return
+        far = min(_POLE_FAR * self.finest, _NARROW_WIDTH * (self.stop - self.start))
+        distances = np.geomspace(min(_POLE_NEAR * self.finest, far / 100), far, 3)
+        fall = (distances[1] / distances[0]) ** _POLE_POWER
         tiny = tiny[np.argsort(tiny.times[:, 0])]
-        breaks = np.flatnonzero(np.diff(tiny.times[:, 0]) > _POLE_DISTANCES[1] * self.finest) + 1
+        breaks = np.flatnonzero(np.diff(tiny.times[:, 0]) > distances[1]) + 1
         groups = zip(np.split(tiny.times, breaks), np.split(tiny.values, breaks), strict=True)
         peaks = np.array([times.flat[np.abs(values).argmax()] for times, values in groups])
-        offsets = self.finest * np.stack([-_POLE_DISTANCES, _POLE_DISTANCES])
+        reach = _POLE_NEAR * self.finest
+        while reach > self.finest / _POLE_NEAR:
+            grid = (peaks[:, None] + reach * (2 * _PLACES - 1)).clip(self.start, self.stop)
+            peaks = grid[np.arange(len(grid)), np.abs(self._at(grid)[0]).argmax(1)]
+            reach /= ORDER // 2
+        offsets = np.stack([-distances, distances])
         heights = np.abs(self._at((peaks[:, None, None] + offsets).clip(self.start, self.stop))[0])
-        rising = (heights[..., :-1] > _POLE_FALL * heights[..., 1:]).all(-1) & (heights[..., -1] > 1)
-        self.found.poles = peaks[rising.any(-1)].tolist()
+        rising = (heights[..., :-1] > fall * heights[..., 1:]).all(-1) & (heights[..., -1] > 1)
+        self.found.poles = np.unique(peaks[rising.any(-1)]).tolist()
         # A jump within rounding error of a pole belongs to it.
         for pole in self.found.poles:
-            reach = _POLE_DISTANCES[1] * self.finest
-            self.found.jumps = [time for time in self.found.jumps if abs(time - pole) > reach]
+            self.found.jumps = [time for time in self.found.jumps if abs(time - pole) > distances[1]]
 
     def _find_pulses(self, mesh: _Panels) -> None:
         """A time in each stretch that needs far shorter panels than its surroundings, and a witness in each panel."""

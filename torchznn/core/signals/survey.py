@@ -1,5 +1,6 @@
 """What a run must know about time before it starts: where things jump, and where a step could miss a pulse."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Iterable, Sequence
@@ -7,9 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchznn.core.modes import may_differentiate
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.scan import Effort, Scan, first_panels, scan
-from torchznn.core.signals.trace import TOLERANCE, Fingerprint, Trace, mixing
+from torchznn.core.signals.sensitivity import response_trace
+from torchznn.core.signals.trace import Fingerprint, Trace, mixing
 
 # The evaluations that a search may spend: of a function that takes one time, and numbers of one that takes many.
 _SINGLE_BUDGET = 200_000
@@ -20,6 +23,8 @@ _LOOKS_IN_A_PULSE = 1.618
 _TRAIN = 8
 # A resolved panel below this share of the run shows a fast change.
 _SHORT = 0.03
+# The longest steps of a solver resolve what panels of this share of the run do.
+_RESOLVED = 0.055
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,12 @@ def survey(
     found = Scan()
     if traces and start < stop:
         found = _search(traces, times, breakpoints, knots)
+    if start < stop and may_differentiate() and (responses := _responses(traces, (start + stop) / 2)):
+        # No error estimate sees these, so the steps must resolve them unprompted.
+        hidden = _search(responses, times, breakpoints.union(found.jumps), knots)
+        found.jumps += hidden.jumps
+        found.complete &= hidden.complete
+        narrow.update(hidden.nodes[np.ptp(hidden.nodes, axis=1) < _RESOLVED * (stop - start), 1:-1].ravel().tolist())
     if not found.complete:
         warnings.warn(
             "The search for jumps and pulses ran out: something that depends on time is noisy, or switches too "
@@ -64,6 +75,10 @@ def survey(
     )
 
 
+def _responses(traces: Sequence[Trace], time: float) -> list[Trace]:
+    return [response for trace in traces if (response := response_trace(trace, time))]
+
+
 def _sharp(nodes: np.ndarray, span: float) -> tuple[float, ...]:
     """Every other node of the panels that had to be short."""
     if not len(nodes):
@@ -75,10 +90,11 @@ def _sharp(nodes: np.ndarray, span: float) -> tuple[float, ...]:
 def _search(traces: Sequence[Trace], times: np.ndarray, jumps: set[float], kinks: set[float]) -> Scan:
     """Scan the sum of the traces' fingerprints. A short pulse that turns up starts a search for others like it."""
     start, stop = float(times[0]), float(times[-1])
-    prints = [Fingerprint(trace) for trace in traces]
+    tolerance = min(trace.tolerance for trace in traces)
+    prints = [Fingerprint(dataclasses.replace(trace, tolerance=tolerance)) for trace in traces]
     batched = all(trace.batched for trace in traces)
     budget = max(_BATCHED_BUDGET // sum(trace.size for trace in traces), _SINGLE_BUDGET) if batched else _SINGLE_BUDGET
-    effort = Effort(TOLERANCE * math.sqrt(len(traces)), float(np.finfo(float).eps), budget, batched)
+    effort = Effort(tolerance * math.sqrt(len(traces)), float(np.finfo(float).eps), budget, batched)
 
     def total(t: np.ndarray) -> np.ndarray:
         return mixing(len(prints)) @ np.stack([fingerprint(t) for fingerprint in prints])

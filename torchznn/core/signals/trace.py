@@ -19,6 +19,7 @@ _CHUNK = 2**20
 _FIRST_CHUNK = 2048
 # An entry's range is judged from about this many times, without the extremes, which may lie at a pole.
 _RANGE_SAMPLES = 32
+_MANY_ENTRIES = 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Trace:
         eps: the relative rounding error of the values, if it is above that of their dtype.
         size: about how many numbers one time takes.
         batched: whether many times cost little more than one.
+        tolerance: the change of an entry, as a share of its range, that counts as none.
     """
 
     values: Callable[[Tensor], Tensor]
@@ -37,6 +39,12 @@ class Trace:
     size: int = 1
     batched: bool = True
     device: torch.device | str = "cpu"
+    tolerance: float = TOLERANCE
+
+    @property
+    def rows(self) -> int:
+        """How many times to evaluate at once."""
+        return max(_CHUNK // self.size, _RANGE_SAMPLES)
 
 
 def mixing(count: int) -> np.ndarray:
@@ -44,7 +52,7 @@ def mixing(count: int) -> np.ndarray:
     return 1.5 + np.sin(2.399963 * np.arange(count))
 
 
-def entry_weights(values: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
+def entry_weights(values: np.ndarray, eps: float, tolerance: float = TOLERANCE) -> tuple[np.ndarray, np.ndarray]:
     """For values (T, k): a middle value of each entry, and a weight that brings its range to about 1."""
     sample = np.sort(values[:: math.ceil(len(values) / _RANGE_SAMPLES)], axis=0)
     trim = len(sample) > 4
@@ -56,7 +64,9 @@ def entry_weights(values: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarra
         spread = np.where(spread > 1e-20 * min(farthest, whole.max()), spread, whole)
     # An entry may be the difference of numbers as large as the largest, and carry their rounding error.
     noise = 30 * eps * max(high.max(), -low.min())
-    return sample[len(sample) // 2], mixing(len(spread)) / np.maximum(spread, max(noise / TOLERANCE, 1e-100))
+    # The small kinks of very many entries must not add up to noise.
+    weights = mixing(len(spread)) / max(1.0, math.sqrt(len(spread) / _MANY_ENTRIES))
+    return sample[len(sample) // 2], weights / np.maximum(spread, max(noise / tolerance, 1e-100))
 
 
 class Fingerprint:
@@ -71,7 +81,7 @@ class Fingerprint:
         self._weights: tuple[np.ndarray, np.ndarray] | None = None
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
-        rows = max(_CHUNK // self.trace.size, _RANGE_SAMPLES)
+        rows = self.trace.rows
         if len(times) <= rows:
             return self._reduce(times)
         if self._weights is None:
@@ -89,7 +99,8 @@ class Fingerprint:
         if not np.isfinite(values).all():
             values = np.nan_to_num(values, posinf=0, neginf=0)
         if self._weights is None:
-            self._weights = entry_weights(values, max(self.trace.eps, float(np.finfo(known.dtype).eps)))
+            eps = max(self.trace.eps, float(np.finfo(known.dtype).eps))
+            self._weights = entry_weights(values, eps, self.trace.tolerance)
         middle, weights = self._weights
         with np.errstate(all="ignore"):
             return ((values - middle) @ weights).clip(-1e150, 1e150)

@@ -1,0 +1,112 @@
+"""A derivative of a solution is right, or it raises."""
+
+import math
+
+import pytest
+import torch
+
+import torchznn as tz
+
+F64 = torch.float64
+T = torch.linspace(0, 1, 6, dtype=F64)
+func = torch.func
+
+
+def parameter(value):
+    return torch.tensor(value, dtype=F64, requires_grad=True)
+
+
+def by_autograd(function):
+    return lambda x: torch.autograd.grad(function(x), x, create_graph=True)[0]
+
+
+def end(method):
+    """y' = −k·y² from 1 ends at 1 / (1 + k), whose derivatives at k = 1 are −1/4 and 1/4."""
+    options = {"step_size": 0.05} if method == "rk4" else {"rtol": 1e-7}
+    return lambda k: tz.solve(lambda t, y: -k * y**2, [1.0], [0.0, 1.0], method=method, **options).y[-1, 0]
+
+
+@pytest.mark.parametrize("method", ["dopri5", "radau", "rk4"])
+def test_first_and_second_derivatives(method):
+    k = torch.tensor(1.0, dtype=F64)
+    assert func.grad(end(method))(k).item() == pytest.approx(-0.25, abs=1e-6)
+    assert by_autograd(by_autograd(end(method)))(parameter(1.0)).item() == pytest.approx(0.25, abs=1e-5)
+
+
+@pytest.mark.parametrize("method", ["dopri5", "radau"])
+def test_forward_mode_and_forward_over_forward(method):
+    def forward(function):
+        return lambda k: func.jvp(function, (k,), (torch.ones_like(k),))[1]
+
+    k = torch.tensor(1.0, dtype=F64)
+    assert forward(end(method))(k).item() == pytest.approx(-0.25, abs=1e-6)
+    assert forward(forward(end(method)))(k).item() == pytest.approx(0.25, abs=1e-5)
+
+
+def test_the_output_times_and_the_breakpoints_are_refused_and_the_rest_stays():
+    stop, place, k = parameter(1.0), parameter(0.5), parameter(1.0)
+    y = tz.solve(lambda t, y: -k * y, [1.0], stop * T, breakpoints=[place]).y[-1, 0]
+    assert torch.autograd.grad(y, k, retain_graph=True)[0].item() == pytest.approx(-math.exp(-1))
+    with pytest.raises(tz.InputError, match="output times"):
+        torch.autograd.grad(y, stop, retain_graph=True)
+    with pytest.raises(tz.InputError, match="when something jumps"):
+        torch.autograd.grad(y, place)
+    with pytest.raises(tz.InputError, match="output times"):
+        func.jacfwd(lambda stop: tz.solve(lambda t, y: -y, [1.0], stop * T).y)(stop.detach())
+
+
+SWITCHES = {
+    "where": lambda t, q: torch.where(t > q, 1.0, 0.0),
+    "python": lambda t, q: 1.0 if float(t) > q else 0.0,
+    "sign": lambda t, q: torch.sign(t - q),
+    "period": lambda t, q: t % q,
+    "formula": lambda t, q: tz.as_signal("step(t)")(t - q),
+    "samples": lambda t, q: tz.Sampled(torch.stack([0 * q, q, 1 + 0 * q]), [0.0, 1.0, 0.0]),
+}
+
+
+@pytest.mark.parametrize("kind", SWITCHES)
+@pytest.mark.parametrize("where", ["field", "signal"])
+def test_a_switching_time_is_refused_and_a_height_is_not(kind, where):
+    q, height = parameter(0.7), parameter(2.0)
+    shape = SWITCHES[kind](None, q) if kind == "samples" else lambda t: SWITCHES[kind](t, q)
+    system = tz.ContinuousHopfield([[0.0]], lambda t: height * shape(t))
+    y = tz.solve(system if where == "signal" else lambda t, y: height * shape(t) - y, [0.0], T).y[-1, 0]
+    assert torch.autograd.grad(y, height, retain_graph=True)[0].item() == pytest.approx(y.item() / 2)
+    with pytest.raises(tz.InputError, match="jumps"):
+        torch.autograd.grad(y, q)
+
+
+def test_a_kink_that_moves_has_a_gradient():
+    q = parameter(0.7)
+    tz.solve(lambda t, y: torch.where(t > q, t - q, 0.0) + 0 * y, [0.0], T).y[-1].backward()
+    assert q.grad.item() == pytest.approx(-0.3, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["auto", "rk4"])
+def test_a_threshold_of_the_state_is_refused_only_if_the_field_jumps(method):
+    start, options = parameter([0.1]), {"method": method, "step_size": 0.01 if method == "rk4" else None}
+    with pytest.raises(tz.InputError, match="crosses a threshold"):
+        tz.solve(lambda t, y: 1 + (y > 0.5).double(), start, T, **options).y[-1].backward()
+    start.grad = None
+    tz.solve(lambda t, y: torch.where(y > 0.5, 2 * y, 1.0), start, T, **options).y[-1].backward()
+    assert start.grad.item() == pytest.approx(math.exp(1.2), rel=1e-2)
+
+
+@pytest.mark.parametrize("rate", [10.0, 1e6])
+def test_the_gradient_at_rest(rate):
+    start, t = parameter([0.0]), torch.tensor([0, 1 / rate, 10], dtype=F64)
+    y = tz.solve(lambda t, y: -rate * y, start, t).y[:, 0]
+    assert torch.autograd.grad(y[1], start, retain_graph=True)[0].item() == pytest.approx(math.exp(-1), abs=1e-6)
+    assert torch.autograd.grad(y[2], start)[0].item() == pytest.approx(0, abs=1e-6)
+
+
+def test_the_gradient_by_an_input_that_is_still_zero():
+    amplitude, levels, samples = parameter(0.0), parameter([1.0] * 7), parameter([0.0] * 101)
+    signal = tz.Sampled(torch.linspace(0, 1, 101, dtype=F64), samples, degree=1)
+    inputs = [lambda t: amplitude * torch.sin(300 * t), lambda t: levels[min(int(7 * t), 6)], signal]
+    for drive in inputs:
+        tz.solve(lambda t, y, drive=drive: drive(t) + 0 * y, [0.0], [0.0, 1.0]).y[-1].backward()
+    assert amplitude.grad.item() == pytest.approx((1 - math.cos(300)) / 300, rel=1e-4)
+    assert levels.grad.tolist() == pytest.approx([1 / 7] * 7, abs=1e-10)
+    assert samples.grad[1:-1].tolist() == pytest.approx([0.01] * 99, abs=1e-10)

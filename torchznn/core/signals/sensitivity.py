@@ -1,0 +1,86 @@
+"""How a trace responds to what it is differentiated by: which tensors move its jumps, and what only a gradient sees."""
+
+import contextlib
+import dataclasses
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchznn.core.derivatives import leaves_of
+from torchznn.core.modes import in_forward_mode
+from torchznn.core.signals.scan import finest_width
+from torchznn.core.signals.trace import Trace
+from torchznn.core.switching import flipped, switches_in
+from torchznn.core.tensors import irregular_like
+
+# A response is resolved to this share of its range; steps between the nodes then integrate it far more closely.
+_TOLERANCE = 1e-4
+# So many entries of a tensor tell whether it is still as it was filled.
+_ENTRIES = 4096
+# The two sides of a jump are read this many finest widths from it.
+_BESIDE = 8
+_KINK_SAMPLES = 65
+
+
+def jump_movers(trace: Trace, jumps: np.ndarray, start: float, stop: float) -> list[Tensor]:
+    """The differentiated tensors that decide when the trace jumps, at any of the given times."""
+    jumps = jumps[(jumps >= start) & (jumps <= stop)]
+    beside = _BESIDE * finest_width(start, stop)
+    return _movers(trace, (jumps - beside).clip(start), (jumps + beside).clip(None, stop), False)
+
+
+def kink_movers(trace: Trace, start: float, stop: float) -> list[Tensor]:
+    """The differentiated tensors that decide when the trace's derivative jumps."""
+    times = np.linspace(start, stop, _KINK_SAMPLES)
+    return _movers(trace, times[:-1], times[1:], True)
+
+
+def _movers(trace: Trace, before: np.ndarray, after: np.ndarray, kinks: bool) -> list[Tensor]:
+    def look(times: np.ndarray) -> list:
+        return switches_in(functools.partial(trace.values, torch.from_numpy(times).to(trace.device)), kinks)
+
+    rows = trace.rows if trace.batched else 1
+    movers: list[Tensor] = []
+    for first in range(0, len(before), rows):
+        if switches := look(before[first : first + rows]):
+            movers += flipped(switches, look(after[first : first + rows]))
+    return movers
+
+
+def response_trace(trace: Trace, time: float) -> Trace | None:
+    """The trace's derivative by its parameters, if that may have features which the trace itself does not show.
+
+    With p = 0, p·sin(50t) is flat; with equal entries in u, u[floor(t)] does not jump. Their gradients do.
+    """
+    leaves: list[Tensor] = []
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        sample = trace.values(torch.full((1,), time, dtype=torch.float64, device=trace.device))
+        if in_forward_mode() and forward_ad.unpack_dual(sample).tangent is not None:
+            return dataclasses.replace(trace, values=functools.partial(_tangent, trace), tolerance=_TOLERANCE)
+        leaves = [leaf for leaf in leaves_of([sample]) if _hides(leaf)]
+    if not leaves:
+        return None
+    return dataclasses.replace(trace, values=functools.partial(_response, trace, leaves), tolerance=_TOLERANCE)
+
+
+def _hides(leaf: Tensor) -> bool:
+    entries = leaf.detach().flatten()[:_ENTRIES].abs().sort().values
+    return bool((entries.diff(prepend=entries.new_zeros(1)) == 0).any())
+
+
+def _tangent(trace: Trace, t: Tensor) -> Tensor:
+    values, tangent = forward_ad.unpack_dual(trace.values(t))
+    return torch.zeros_like(values) if tangent is None else tangent
+
+
+def _response(trace: Trace, leaves: list[Tensor], t: Tensor) -> Tensor:
+    """The derivative along one irregular direction of the `leaves`, by two reverse passes."""
+    with torch.enable_grad():
+        values = trace.values(t)
+        probe = torch.zeros_like(values, requires_grad=True)
+        pulled = torch.autograd.grad(values, leaves, probe, create_graph=True, materialize_grads=True)
+        total = torch.stack([(part * irregular_like(part)).sum().real for part in pulled]).sum()
+        return torch.autograd.grad(total, probe, materialize_grads=True)[0]
