@@ -16,7 +16,7 @@ from torchznn.core.ode.field import FullTime, field_traces
 from torchznn.core.ode.flow import Settings
 from torchznn.core.ode.solve import System
 from torchznn.core.results.solution import Solution
-from torchznn.core.signals.base import signals_of
+from torchznn.core.signals.base import Signal, signals_of
 from torchznn.core.signals.trace import Trace
 from torchznn.core.tensors import as_tensor, broadcast_batches
 from torchznn.zeroing.assembly import Assembly
@@ -24,7 +24,7 @@ from torchznn.zeroing.error_functions.base import ErrorFunction, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive, Law, chosen_law
 from torchznn.zeroing.problems.base import Problem, matrix_shape
-from torchznn.zeroing.routes.choice import run_network
+from torchznn.zeroing.routes.choice import ALGEBRAIC_METHODS, run_network
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
 # torchdiffeq's own solvers step past the final time; they may go this share of a sampled signal's span beyond it.
@@ -217,6 +217,10 @@ class Network(System, ABC):
                 return torch.stack([drive.feedback(parts[0]), *drive.state_rates])
 
         return traces + field_traces(FullTime(law), y.new_ones(1 + self.law.order, *shape), t0)
+
+    def differentiated_signals(self, solution: Solution) -> list[Signal]:
+        moving = any(function.zeroing for function in self.assembly.error_functions)
+        return signals_of(self.problem) if moving and solution.stats["method"] not in ALGEBRAIC_METHODS else []
 
     def evolve(self, state: Any, t: Tensor, settings: Settings) -> Solution:
         return run_network(self.assembly, self._held(state), t, lambda search: settings, {})

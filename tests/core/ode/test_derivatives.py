@@ -102,11 +102,27 @@ def test_the_gradient_at_rest(rate):
 
 
 def test_the_gradient_by_an_input_that_is_still_zero():
-    amplitude, levels, samples = parameter(0.0), parameter([1.0] * 7), parameter([0.0] * 101)
-    signal = tz.Sampled(torch.linspace(0, 1, 101, dtype=F64), samples, degree=1)
-    inputs = [lambda t: amplitude * torch.sin(300 * t), lambda t: levels[min(int(7 * t), 6)], signal]
+    amplitude, levels, samples = parameter(0.0), parameter([1.0] * 7), parameter([0.0] * 61)
+    signal = tz.Sampled(torch.linspace(0, 1, 61, dtype=F64), samples, degree=1)
+    inputs = [lambda t: amplitude * torch.sin(100 * t), lambda t: levels[min(int(7 * t), 6)], signal]
     for drive in inputs:
         tz.solve(lambda t, y, drive=drive: drive(t) + 0 * y, [0.0], [0.0, 1.0]).y[-1].backward()
-    assert amplitude.grad.item() == pytest.approx((1 - math.cos(300)) / 300, rel=1e-4)
+    assert amplitude.grad.item() == pytest.approx((1 - math.cos(100)) / 100, rel=1e-4)
     assert levels.grad.tolist() == pytest.approx([1 / 7] * 7, abs=1e-10)
-    assert samples.grad[1:-1].tolist() == pytest.approx([0.01] * 99, abs=1e-10)
+    assert samples.grad[1:-1].tolist() == pytest.approx([1 / 60] * 59, abs=1e-10)
+
+
+@pytest.mark.parametrize("method", ["auto", "dopri5", "collocation"])
+def test_a_network_by_a_moving_kink_and_by_a_step_of_no_height(method):
+    def final(B):
+        return tz.solve(tz.ZNN(tz.MatrixEquation([[1.0]], B), 2.0), [[0.0]], T, method=method).y[-1].sum()
+
+    height, q = parameter(0.0), parameter(0.7)
+    final(lambda t: height * (t > 0.7).view(1, 1)).backward()
+    assert height.grad.item() == pytest.approx(1 - math.exp(-0.6))
+    y = final(lambda t: torch.relu(t - q).view(1, 1))
+    if method == "auto":
+        assert torch.autograd.grad(y, q)[0].item() == pytest.approx(-1)
+    else:
+        with pytest.raises(tz.InputError, match="jumps"):
+            y.backward()

@@ -187,7 +187,7 @@ class _Run:
         target = min([segment.stop, *self.landings[following : following + 1]])
         remaining = target - segment.start - self.clock - self.carry
         lands = _STRETCH * dt >= remaining
-        dt = remaining if lands and remaining > 0 else dt
+        dt = max(remaining, math.ulp(self.clock) / 2, 1e-300) if lands else dt
         self._loosen(dt)
         if switching:
             trial = step_control.across_switch(self.evaluator, self.accuracy, self.y, self.slope, self.clock, dt)

@@ -182,7 +182,7 @@ class Radau(Stepper):
         self, frames: Sequence[Any], points: Tensor, dt: float, cautious: bool
     ) -> tuple[Callable[[Tensor], Tensor], bool]:
         """Solves with Newton's matrix, and whether they are exact."""
-        self.evaluator.jacobians += 1
+        self.evaluator.jacobians += self._overshoots
         parts = self.evaluator.flow.linearize(frames, points, cautious)
         if all(isinstance(part, Tensor) and part.shape[-1] <= COUPLED_SIZE for part in parts):
             return _coupled(parts, dt, self._matrix.real, points[0]), True

@@ -11,12 +11,14 @@ from torch import Tensor
 from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Flow
 from torchznn.core.ode.stepper import Accuracy, Evaluator, Trial
+from torchznn.core.tensors import irregular_like
 
 # The pace is judged over the work of this many evaluations, and over at least so many steps.
 _WINDOW = 1500
 _WINDOW_STEPS = 20
-# A run is hopeless if it needs so many times its budget for so many windows in a row, without gaining speed.
-_HOPELESS = ((3.0, 5), (1.2, 12))
+# A run is hopeless if it needs so many times its budget for so many windows in a row, without gaining speed,
+# and with a pace that varies by less than the third number. One that keeps falling is a transient or a pole.
+_HOPELESS = ((3.0, 5, 30.0), (1.2, 12, 1e3), (1.2, 40, math.inf))
 _GAINING = 1.5
 # The members' errors are compared over this many steps before the budget ends.
 _LAST_STEPS = 32
@@ -33,6 +35,7 @@ _VANISHING = 1e-20
 # What shortened a step lies within so many resolutions; so many of those further on, a pole has fallen off.
 _NEAR = 64
 _POLE_HEIGHT = 3.0
+_VANISHED = 30
 # A switch is this many times the change of the field on either side of it.
 _STEADY = 1e4
 
@@ -87,7 +90,11 @@ class Pace:
 
     @property
     def hopeless(self) -> bool:
-        return any(len(self._needs) >= count and min(self._needs[-count:]) > need for need, count in _HOPELESS)
+        for need, count, spread in _HOPELESS:
+            recent = self._needs[-count:]
+            if len(recent) == count and need < min(recent) and max(recent) < spread * min(recent):
+                return True
+        return False
 
     def count(self, now: float, evaluations: int, passed: bool) -> None:
         """Count a step that has left the run at the time `now`."""
@@ -133,15 +140,16 @@ def look_ahead(evaluator: Evaluator, accuracy: Accuracy, y: Tensor, now: float, 
     """Tell a jump in time from a pole, and both from a state that is merely fast, by holding the state still."""
     flow, segment, scale = evaluator.flow, evaluator.segment, accuracy.scale(y, y)
 
-    def rate(time: float) -> Tensor:
+    def rate(time: float, state: Tensor = y) -> Tensor:
         frame = flow.frames(torch.full((1,), time, dtype=torch.float64, device=y.device))[0]
-        return evaluator.rate(frame, y) / scale
+        return evaluator.rate(frame, state) / scale
 
     def distance(a: Tensor, b: Tensor) -> float:
         return float(member_errors(flow, a - b).max())
 
     low = min(max(now, segment.first), segment.last)
-    high = until = min(low + _NEAR * reach, segment.last)
+    until = now + _NEAR * reach
+    high = min(max(until, low), segment.last)
     before, after = rate(low), rate(high)
     change = distance(before, after)
     while change > 0 and low < (middle := (low + high) / 2) < high and high - low > reach / _NEAR**2:
@@ -157,8 +165,12 @@ def look_ahead(evaluator: Evaluator, accuracy: Accuracy, y: Tensor, now: float, 
     if sides:
         height = np.max([member_errors(flow, near) for near, _ in sides], 0)
         surroundings = np.max([member_errors(flow, rate(time)) for _, time in sides], 0)
-        # A pole that cannot move the state, as that of a gain on an error that has vanished, is none.
-        poles |= ~np.isfinite(height) | (height > np.maximum(_POLE_HEIGHT * surroundings, 1 / reach))
+        # The pole of a gain is none if the error that it multiplies has vanished to within the tolerance.
+        nearby = y + scale * irregular_like(y)
+        doubt = np.max(
+            [member_errors(flow, rate(time, nearby) - near) for near, time in ((before, low), (after, high))], 0
+        )
+        poles |= ~np.isfinite(height) | (height > _POLE_HEIGHT * surroundings + _VANISHED * doubt)
     jumps = distance(before, after) >= change / 2 > 0 and distance(before, after) * reach > _IDLE
     return Obstacle(until, np.asarray(poles), low, high if jumps else None)
 

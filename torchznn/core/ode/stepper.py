@@ -27,6 +27,7 @@ class Evaluator:
         self.y0 = y0
         self.segment = segment
         self.evaluations = 0
+        #: Those of an iteration that takes a new one each time, and so costs far more than its evaluations.
         self.jacobians = 0
 
     @property

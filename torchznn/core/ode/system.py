@@ -12,11 +12,11 @@ from torchznn.core.ode.field_run import run_field
 from torchznn.core.ode.flow import Settings
 from torchznn.core.results.solution import Solution
 from torchznn.core.signals.base import Signal
-from torchznn.core.signals.trace import Trace
+from torchznn.core.signals.trace import TOLERANCE, Trace
 from torchznn.core.tensors import KeepsComplex, as_tensor
 
-# The search of a field may be coarse: the steps see its small jumps, and a check after the run its small pulses.
-_FIELD_TOLERANCE = 1e-4
+# The search of a large field may be coarse: the steps see its small jumps, and a later check its small pulses.
+_COARSEST = 1e-4
 _BY_SWITCHES = (
     "The field jumps when the state crosses a threshold, and solve has no derivative through that. Smooth the "
     "switch, as torch.tanh(y / width) smooths sign(y)."
@@ -52,7 +52,7 @@ class System(KeepsComplex):
         if type(self).evolve is not System.evolve:
             return []
         field, state = self._field(state, t0)
-        return field_traces(field, state, t0, _FIELD_TOLERANCE)
+        return field_traces(field, state, t0, min(TOLERANCE * state.numel(), _COARSEST))
 
     def differentiated_signals(self, solution: Solution) -> list[Signal]:
         """The signals whose time derivative was integrated for a solution, so that their kinks were jumps."""

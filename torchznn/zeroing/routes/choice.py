@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from torchznn.core.errors import SolverError
+from torchznn.core.guards import is_differentiated
 from torchznn.core.ode.collocation.method import METHOD as COLLOCATION
 from torchznn.core.ode.flow import Settings
 from torchznn.core.results.solution import Solution
@@ -24,6 +25,10 @@ from torchznn.zeroing.routes.stepping import Stepping
 
 #: The fastest first. The last suits every network and always applies.
 _ROUTES: list[type[Route]] = [ErrorCoordinates, CentralPath, Continued, Modal, Collocated, Stepping]
+
+
+#: The routes that recover the states from their errors, without the coefficients' derivatives.
+ALGEBRAIC_METHODS = {route.method for route in _ROUTES if issubclass(route, ErrorCoordinates)}
 
 
 def _candidates(assembly: Assembly, settings: Settings) -> Iterator[type[Route]]:
@@ -59,8 +64,9 @@ def run_network(
         quick = ErrorCoordinates(assembly, start, t, unsearched, heads)
         if not _applies(quick):
             quick = None
-        elif quick.smooth and not quick.failures:
-            return _solution(quick)
+        # A gradient can jump where the values do not, as that of p·step(t) does at p = 0.
+        elif quick.smooth and not quick.failures and not is_differentiated((solution := _solution(quick)).y):
+            return solution
     settings = settings_for(True)
     if quick is not None and not quick.failures and quick.stands_with(settings):
         return _solution(quick)
