@@ -56,7 +56,8 @@ def survey(
         hidden = _search(responses, times, breakpoints.union(found.jumps), knots)
         found.jumps += hidden.jumps
         found.complete &= hidden.complete
-        narrow.update(hidden.nodes[np.ptp(hidden.nodes, axis=1) < _RESOLVED * (stop - start), 1:].ravel().tolist())
+        if (np.ptp(hidden.nodes, axis=1) < _RESOLVED * (stop - start)).any():
+            narrow.update(hidden.nodes[:, 1:].ravel().tolist())
     if not found.complete:
         warnings.warn(
             "The search for jumps and pulses ran out: something that depends on time is noisy, or switches too "
