@@ -48,7 +48,8 @@ def test_our_dopri5_takes_torchdiffeqs_steps():
     ours, theirs = Tracking(30.0), Tracking(30.0)
     sol = tz.solve(ours, [1.0], T, method="dopri5", rtol=1e-9, atol=1e-11)
     expected = torchdiffeq.odeint(theirs, torch.ones(1).double(), T, rtol=1e-9, atol=1e-11)
-    first = len(ours.times) - sol.stats["evaluations"]
+    # The steps begin with the last call at t = 0; those before it are the survey.
+    first = len(ours.times) - 1 - ours.times[::-1].index(0.0)
     assert ours.times[first : first + 300] == pytest.approx(theirs.times[:300], rel=1e-5)
     assert (sol.y - expected).abs().max() < 1e-10
 

@@ -13,6 +13,7 @@ from torchdiffeq._impl.odeint import SOLVERS
 from torchdiffeq._impl.rk_common import RKAdaptiveStepsizeODESolver, _RungeKuttaState
 
 from torchznn.core.errors import InputError, SolverError
+from torchznn.core.modes import to_numpy
 from torchznn.core.ode.flow import Flow
 from torchznn.core.ode.stepper import Accuracy, Evaluator, Stepper, Trial
 
@@ -68,7 +69,7 @@ class _StageField:
     def __init__(self, evaluator: Evaluator, nodes: Tensor, start: float, dt: float) -> None:
         self.evaluator = evaluator
         self.frames = evaluator.frames(nodes.to(evaluator.y0.device) * dt + start)
-        self.times = nodes.numpy() * dt
+        self.times = to_numpy(nodes) * dt
 
     def __call__(self, t: Tensor, y: Tensor, perturb: Any = None) -> Tensor:
         nearest = int(np.abs(self.times - float(t.real)).argmin())

@@ -60,7 +60,7 @@ class Route(ABC):
     ) -> None:
         self.heads = heads
         self.assembly, self.start, self.t, self.settings = assembly, start, t, settings
-        self.times = t.cpu().numpy()
+        self.times = to_numpy(t)
         self.span = float(self.times[-1] - self.times[0])
         self.dtype, self.batch = start["Y"].dtype, start["Y"].shape[:-2]
         self.size = assembly.problem.size + sum(state.numel() for state in start.values())

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.guards import first_order_only
+
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
 # The table ends this far, in u, below the smaller of 1 and the largest start. Below it the error is 0.
 _DEPTH = 80.0
@@ -111,4 +113,6 @@ class TimeMap:
         for branch, own in zip(self.branches, (~negative, negative), strict=True):
             own = own.expand(time.shape)
             position = position.masked_scatter(own, branch.position(time[own]))
+        # The position comes from one Newton step at the answer, whose second derivative is not that of the law.
+        position = first_order_only(position, "The closed form of a nonlinear law")
         return torch.where(elapsed > 0, start * (position - self._origin[rows]).exp(), start)
