@@ -81,6 +81,25 @@ def test_the_order_of_a_linear_plant_is_found():
     np.testing.assert_allclose(radii[-6:], [0.94, 0.94, 0.95, 0.95, 0.96, 0.96], atol=0.01)
 
 
+QUICK = {"states": 2, "hidden": 2, "delay": 0, "feedthrough": False, "epochs": 2, "progress": False}
+
+
+def test_hidden_states_are_fitted_through_holes_and_gaps():
+    u = np.random.default_rng(0).normal(size=300)
+    y = lfilter([0, 0.1, 0.08], [1, -1.6, 0.78], u)
+    whole = tz.Recording(y.copy(), u.copy(), 1.0)
+    y[::7], y[100:170], u[250] = np.nan, np.nan, np.nan
+    assert tz.fit(tz.Recording(y, u, 1.0), **{**QUICK, "hidden": 0}).predict(whole).rmse < 1e-3
+    with pytest.raises(tz.InputError, match="too little data"):
+        tz.fit(whole[:12], **QUICK)
+
+
+def test_an_accelerator_agrees_with_the_cpu(accelerator):
+    data = tz.Recording(*three_modes(np.random.default_rng(0), 40), 1.0)
+    errors = [tz.fit(d, **{**QUICK, "hidden": 0}).predict(d).rmse for d in (data, data.to(accelerator))]
+    assert errors[1].device.type == accelerator and float(errors[1]) == pytest.approx(float(errors[0]), rel=1e-4)
+
+
 def test_a_simpler_model_wins_unless_it_is_clearly_worse():
     def candidate(hidden, errors):
         network = None if hidden is None else Network(1, 1, 1, hidden, torch.device("cpu"))

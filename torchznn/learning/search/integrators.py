@@ -19,7 +19,9 @@ from torchznn.learning.training.structure_search import suggest
 
 LINEAR_SETTINGS = ("lags", "input_lags", "feedthrough", "delay", "integrating")
 _MEMBERS, _USUAL_WEIGHTS = 8, 300
-_ROWS = 6000
+# The errors and the epochs in a stage: for a fold, and for a fold and the last fit of a network above the usual size.
+_FOLD_EFFORT = {"rows": 6000, "epochs": 25}
+_LARGE_FOLD_EFFORT, _LARGE_EFFORT = {"rows": 3000, "epochs": 12}, {"rows": 6000, "epochs": 25}
 # After each fold, the ratio of errors that decides.
 _DECIDING = (5.0, 2.0, 1.3, 1.0)
 
@@ -44,8 +46,20 @@ def usual_members(model: NeuralIntegrator, optimizer: str) -> int:
     """The fits to average. The work of one grows with the square of its weights."""
     if not (isinstance(model, OneShot) and model.shallow and model.settings["hidden"] != [0] and optimizer == "lm"):
         return 1
-    size = sum(weight.numel() for weight in model.network.weights())
-    return max(2, min(_MEMBERS, round(_MEMBERS * (_USUAL_WEIGHTS / size) ** 2)))
+    return max(2, min(_MEMBERS, round(_MEMBERS * (_USUAL_WEIGHTS / _size(model)) ** 2)))
+
+
+def _size(model: NeuralIntegrator) -> int:
+    return sum(weight.numel() for weight in model.network.weights())
+
+
+def winners_options(model: NeuralIntegrator, given: dict[str, Any]) -> Options:
+    """Those of the last fit of a search, which has used some of the time already."""
+    options = Options(**{"members": usual_members(model, "lm"), **given})
+    if _size(model) > _USUAL_WEIGHTS:
+        options.epochs = options.epochs or _LARGE_EFFORT["epochs"]
+        options.rows = _LARGE_EFFORT["rows"] if options.rows == Options.rows else options.rows
+    return options
 
 
 def finish(training: Training) -> None:
@@ -69,9 +83,10 @@ def quick_fit(
 def judged(model: NeuralIntegrator, folds: Folds, rival: Candidate, variance: torch.Tensor, seed: int) -> Candidate:
     """The model's errors on one fold after the other, until it is clearly better or worse than the rival."""
     name = f"E-TUNI, {model.lags} lag{'s' * (model.lags > 1)}, {model.settings['hidden'][0]} neurons"
+    effort = _LARGE_FOLD_EFFORT if _size(model) > _USUAL_WEIGHTS else _FOLD_EFFORT
     errors = variance.new_empty(0, len(variance))
     for fold in range(min(usual_members(model, "lm"), FOLDS)):
-        options = Options(seed=seed + fold, rows=_ROWS, tolerance=0.01, epochs=25)
+        options = Options(seed=seed + fold, tolerance=0.01, rows=effort["rows"], epochs=effort["epochs"])
         try:
             training = IntegratorTraining(model, folds.training_part(fold), None, options)
             finish(training)

@@ -123,8 +123,7 @@ class Search:
     def _fit_of(self, candidate: Candidate, same_rows: bool, options: Options) -> Training:
         if candidate.network is None or candidate.members is None or candidate.template is None:
             assert self.integrator is not None
-            members = self.options.get("members", integrators.usual_members(self.integrator, options.optimizer))
-            options = dataclasses.replace(options, members=members)
+            options = integrators.winners_options(self.integrator, self.options)
             return IntegratorTraining(self.integrator, self.records, self.validation, options)
         members = candidate.members
         if not same_rows:

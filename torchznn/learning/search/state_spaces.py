@@ -47,8 +47,8 @@ class StateSpaceSearch:
         scales = [scale for scale in scales if self._subspace(scale).supports(self.states or 1)]
         if not scales:
             raise InputError(
-                f"There is too little data for a model with {self.states or 1} hidden states: it needs gap-free "
-                "pieces of some 20 rows, and ten rows for each state. Record more, or fit a tz.ETUNI."
+                f"There is too little data for a model with hidden states (states={self.states or 1}): it needs pieces "
+                "of some 20 rows, and ten rows for each state. Record more, or fit a tz.ETUNI."
             )
         finalists = [self._finalist(self._sweep(scale, _LINEAR_SECONDS / len(scales))) for scale in scales]
         if self.hidden == 0:
@@ -181,7 +181,7 @@ class StateSpaceSearch:
         first = min(states for states, score in scores.items() if score <= _NEARLY_BEST * min(scores.values()))
         # A linear model may see none of the states behind a strong nonlinearity.
         best = max(first, 2) if self._subspace(scale).supports(2) else first
-        for states in (best, best + 1, best - 1):
+        for states in (best, best + 1):
             self._network(scale, states, hidden)
         while True:
             tried = {key[1]: item.score for key, item in self._networks.items()}

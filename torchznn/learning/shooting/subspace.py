@@ -10,6 +10,7 @@ from torchznn.learning.training.optimizers import gram
 _HORIZON = 20
 _ROWS_FOR_EACH_TERM = 6
 _ROWS_FOR_EACH_STATE = 5
+_MOST_MISSING = 0.25
 _MOST_ROWS = 20_000
 _RIDGE = 1e-7
 # Directions of the future outputs with less than this share of the variance get no more weight than it gives.
@@ -24,6 +25,12 @@ def _regression(x: Tensor, y: Tensor) -> Tensor:
     return torch.linalg.solve_ex(moments, x.mT @ y).result
 
 
+def _held_over_holes(y: Tensor) -> Tensor:
+    """With each missing value replaced by the last known one, which is good enough for a start."""
+    rows = torch.arange(len(y), device=y.device)[:, None]
+    return y.gather(0, torch.where(y.isnan(), 0, rows).cummax(0).values).nan_to_num()
+
+
 class Subspace:
     """For each member, the combinations of the past that say most about the future outputs, best first."""
 
@@ -35,9 +42,9 @@ class Subspace:
         every = torch.arange(max(len(series.y) - 2 * horizon, 0), device=series.y.device)
         rows = every[:: 1 + len(every) // _MOST_ROWS, None] + torch.arange(2 * horizon + 1, device=every.device)
         piece = torch.searchsorted(series.lengths.cumsum(0), rows, right=True)
-        whole = (piece[:, 0] == piece[:, -1]) & ~series.y[rows].isnan().flatten(1).any(1)
+        whole = (piece[:, 0] == piece[:, -1]) & (series.y[rows].isnan().double().mean((1, 2)) <= _MOST_MISSING)
         rows = rows[whole]
-        y, u = series.y[rows], series.u[rows]
+        y, u = _held_over_holes(series.y)[rows], series.u[rows]
         self.used = series.trains[:, rows].all(2)[..., None].to(y.dtype)
         self.rows = int(self.used.sum((1, 2)).min())
         self.y, self.u = y[:, horizon], u[:, horizon]
