@@ -25,13 +25,13 @@ def fit(training: list[tz.Recording], seed: int) -> Simulation:
     states = max(4, 2 * outputs)
 
     @jax.jit
-    def following(x: jax.Array, u: jax.Array, weights: list[jax.Array]) -> jax.Array:
-        A, B, W, on_inputs, V, bias, offset = weights[:7]
+    def following(x: jax.Array, u: jax.Array, params: list[jax.Array]) -> jax.Array:
+        A, B, W, on_inputs, V, bias, offset = params[:7]
         return A @ x + B @ u + V @ jax.nn.sigmoid(W @ x + on_inputs @ u + bias) + offset
 
     @jax.jit
-    def readout(x: jax.Array, u: jax.Array, weights: list[jax.Array]) -> jax.Array:
-        C, W, V, bias, offset = weights[7:]
+    def readout(x: jax.Array, u: jax.Array, params: list[jax.Array]) -> jax.Array:
+        C, W, V, bias, offset = params[7:]
         return C @ x + V @ jax.nn.sigmoid(W @ x + bias) + offset
 
     normal = np.random.default_rng(seed).normal

@@ -1,4 +1,5 @@
 import base64
+from pathlib import Path
 
 import lightning
 import pytest
@@ -123,6 +124,13 @@ def test_the_stock_callbacks_follow_the_validation_error(settings, tmp_path):
     assert 0 < stopping.stopped_epoch < 10 and "stopped at" in str(model.report)
     error = tz.load(keeping.best_model_path).predict(DATA[80:]).rmse / DATA.y[:80].std()
     assert float(keeping.best_model_score) == pytest.approx(float(error), rel=1e-4)
+
+
+def test_a_released_checkpoint_resumes():
+    folder = Path(__file__).parents[1] / "released" / "1e4f946"
+    log, stored = tz.load(folder / "recording.npz"), tz.load(folder / "last.ckpt")
+    resumed = tz.fit(log, hidden=4, members=2, trainer=trainer(), resume=folder / "last.ckpt", progress=False)
+    assert resumed.predict(log).rmse < 1.2 * stored.predict(log).rmse
 
 
 def test_what_cannot_be_resumed():

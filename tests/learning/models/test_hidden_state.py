@@ -131,6 +131,15 @@ def test_rest_and_equilibrium():
         tz.Plant(lambda y, u: u + 0 * y, 1, 1, 0.5).linearized([1.0])
 
 
+def test_the_gradient_passes_through_a_state_at_rest():
+    y, u = (torch.tensor([value]).double().requires_grad_() for value in (3.8, 1.2))
+    slopes = torch.autograd.grad(two_tanks(x0=[2.0, 4.0]).rest_state(y, u)[0], (y, u))
+    for slope, (dy, du) in zip(slopes, [(1e-3, 0), (0, 1e-3)], strict=True):
+        with torch.no_grad():
+            ends = [two_tanks(x0=[2.0, 4.0]).rest_state(y + sign * dy, u + sign * du)[0] for sign in (1, -1)]
+        assert slope.item() == pytest.approx(float(ends[0] - ends[1]) / 2e-3, rel=0.02)
+
+
 def test_the_gradient_passes_through_an_estimated_state(monkeypatch):
     monkeypatch.setattr(estimation, "_TOLERANCE", 0.0)
     monkeypatch.setattr(least_squares, "_RELATIVE_TOLERANCE", 1e-14)

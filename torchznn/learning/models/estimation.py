@@ -1,5 +1,7 @@
 """The hidden state behind a few rows of a log: the most probable one, given what a fit saw of states and errors."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -168,16 +170,17 @@ class FirstState:
         found, costs = minimize(self.linearized, starts, _TOLERANCE, iterations=2 if linear else 15)
         unknowns = found.take_along_dim(costs.argmin(0, keepdim=True)[..., None], 0)
         if torch.is_grad_enabled() and any(x.requires_grad for x in (self.y, self.acting, *self.model.parameters())):
-            unknowns = self._with_gradient(unknowns)
+            unknowns = with_gradient(self.residuals, unknowns)
         return self._state(unknowns)[0]
 
-    def _with_gradient(self, unknowns: Tensor) -> Tensor:
-        """The same values, with their first derivatives by the implicit function theorem."""
-        free = unknowns.clone().requires_grad_()
-        (slope,) = torch.autograd.grad(self.residuals(free).square().sum(), free, create_graph=True)
-        rows = [torch.autograd.grad(entry.sum(), free, retain_graph=True)[0] for entry in slope.unbind(-1)]
-        change = torch.linalg.inv(torch.stack(rows, -2)) @ (slope - slope.detach())[..., None]
-        return unknowns - _FirstOrder.apply(change[..., 0])
+
+def with_gradient(residuals: Callable[[Tensor], Tensor], unknowns: Tensor) -> Tensor:
+    """Unknowns that minimise the residuals' squares, with their first derivatives by the implicit function theorem."""
+    free = unknowns.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(residuals(free).square().sum(), free, create_graph=True)
+    rows = [torch.autograd.grad(entry.sum(), free, retain_graph=True)[0] for entry in slope.unbind(-1)]
+    change = torch.linalg.inv(torch.stack(rows, -2)) @ (slope - slope.detach())[..., None]
+    return unknowns - _FirstOrder.apply(change[..., 0])
 
 
 class _FirstOrder(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torchznn.core.ode.dopri5 import WEIGHTS
 from torchznn.core.ode.flow import Flow, Settings
 from torchznn.core.ode.solve import TOLERANCES
 from torchznn.learning.models.arguments import whole_numbers
-from torchznn.learning.models.estimation import Statistics
+from torchznn.learning.models.estimation import Statistics, with_gradient
 from torchznn.learning.models.hidden_state import HiddenState
 from torchznn.learning.models.least_squares import minimize
 from torchznn.learning.models.multistage import runge_kutta
@@ -181,6 +181,8 @@ class Plant(HiddenState, kind="plant"):
         sizes, output_sizes = (x.nan_to_num().abs().reshape(-1, x.shape[-1]).amax(0) for x in (guesses, y))
         output_sizes = torch.where(output_sizes > 0, output_sizes, 1.0)
         sizes = torch.where(sizes > 0, sizes, output_sizes.max())
+        # As powers of 2 they do not change with y, so the derivative of an estimate need not pass through them.
+        sizes, output_sizes = sizes.log2().ceil().exp2(), output_sizes.log2().ceil().exp2()
         return Statistics.assumed(guesses, guesses[..., 0, :], sizes, output_sizes, _ASSUMED_NOISE)
 
     @torch.no_grad()
@@ -226,30 +228,29 @@ class Plant(HiddenState, kind="plant"):
             return [(low + high) / 2 for low, high in zip(*self.box, strict=True)][: self.states]
         return self.x0
 
-    @torch.no_grad()
     def rest_state(self, y: Tensor, u: Tensor) -> Tensor:
         if not self.hidden_state:
             return y
         statistics = self.statistics_for(y[None])
         sampled = self.for_trials(statistics, u[None])
         guesses = statistics.samples.expand(*y.shape[:-1], -1, -1).movedim(-2, 0)
-        held = u.expand(*guesses.shape[:-1], -1)
         whitening, output_sizes = statistics.root()[1], statistics.output_variance.sqrt() / _OUTPUT_WEIGHT
         unit = torch.eye(self.states, dtype=y.dtype, device=y.device)
 
-        def unrest(x: Tensor) -> tuple[Tensor, Tensor]:
-            following, A, _ = sampled.step_jacobians(x, held)
-            shown, C = self.output_jacobian(x)
-            away = _GUESS_WEIGHT * whitening.expand_as(A)
-            parts = [
-                (following - x) @ whitening.T,
-                (shown - y) / output_sizes,
-                (away @ (x - statistics.mean)[..., None])[..., 0],
-            ]
-            return torch.cat(parts, -1), torch.cat([whitening @ (A - unit), C / output_sizes[:, None], away], -2)
+        def unrest(x: Tensor) -> Tensor:
+            drift = (sampled.step(x, u.expand(*x.shape[:-1], -1)) - x) @ whitening.T
+            away = _GUESS_WEIGHT * (x - statistics.mean) @ whitening.T
+            return torch.cat([drift, (self.readout(x) - y) / output_sizes, away], -1)
 
-        found, costs = minimize(unrest, guesses, _GUESS_WEIGHT**3)
+        def linearized(x: Tensor) -> tuple[Tensor, Tensor]:
+            A, C = sampled.step_jacobians(x, u.expand(*x.shape[:-1], -1))[1], self.output_jacobian(x)[1]
+            slopes = [whitening @ (A - unit), C / output_sizes[:, None], _GUESS_WEIGHT * whitening.expand_as(A)]
+            return unrest(x), torch.cat(slopes, -2)
+
+        found, costs = minimize(linearized, guesses, _GUESS_WEIGHT**3)
         state = found.take_along_dim(costs.argmin(0, keepdim=True)[..., None], 0)[0]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (y, u, *self.parameters())):
+            state = with_gradient(unrest, state)
         if self.output_indices is not None:
             state[..., self.output_indices] = y
         return state
