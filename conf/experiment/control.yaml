@@ -23,6 +23,7 @@ time: null  # its column of times; without one, each row is a sample
 y0: null  # the outputs at the start; by default the first reference
 u0: null  # the inputs before the start; by default as for PredictiveController.step
 disturbance: null  # added to the plant's inputs, unknown to the controller
+measured: null  # the values of controller.measured: one for each set point, or a file with their columns
 measurement_noise: 0.0  # its standard deviation
 
 controller:  # the arguments of tz.PredictiveController

@@ -44,6 +44,7 @@ SMALL = {
     "train": DRAWN,
     "cascaded_tanks": f"{LOG} data.path=log.csv",
     "control": "checkpoint=model.pt reference=[0.3] hold=3 controller.horizon=3 measurement_noise=0.01",
+    "control_tuning": "trainer.max_epochs=1 scenarios.count=2 scenarios.steps=2 controller.horizon=2",
     "emps": f"{LOG} data.path=log.mat data.test.path=other.mat",
     "integrators": "fit.epochs=2 hidden=3 data.samples=20 data.duration=0.5",
     "orbit_control": f"{FIT} fit.epochs=10 data.samples=100 data.dt=0.165 horizons=[2] controller.max_iterations=3",
@@ -51,6 +52,7 @@ SMALL = {
     "pendulum": f"{DRAWN} steps=[0.1]",
     "pole": f"{FIT} samples=30 starts=[0.5] duration=0.1",
     "predict": "checkpoint=model.pt data.path=log.csv data.dt=1 data.inputs=[uEst] data.outputs=[yEst]",
+    "reactor": f"{FIT} model=etuni model.lags=1 model.delay=0 rows=60 hold=1 controller.horizon=3 limit=150",
     "silverbox": f"{LOG} data.path=log.csv data.rows=[0,60] data.test.rows=[60,80] data.test_arrow.rows=[80,100]"
     " data.test_arrow_no_extrapolation.rows=[80,90]",
 }

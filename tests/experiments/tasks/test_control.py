@@ -66,3 +66,37 @@ def test_the_reference_may_be_a_file(run_task, checkpoint, tmp_path):
 def test_bad_settings_are_named(run_task, checkpoint, options, message):
     with pytest.raises(tz.InputError, match=message):
         run_task("train", *checkpoint, *options)
+
+
+def test_measured_inputs_come_from_values_or_from_a_file(run_task, tmp_path):
+    u = torch.randn(30, 2, dtype=torch.float64).repeat_interleave(2, 0)
+    y = tz.Plant(lambda y, u: u.sum(-1, keepdim=True) - y, 1, 2, dt=0.5).simulate([0.0], u)
+    data = tz.Recording(y, u, 0.5, input_names=["pump", "rain"])
+    tz.fit(data, tz.ETUNI(1, 2, 0.5, 0), regularize=False, progress=False).save("model.pt")
+    (tmp_path / "weather.csv").write_text("wind,rain\n" + "9,0.25\n" * 10 + "9,0.5\n" * 10)
+    options = "experiment=control", "checkpoint=model.pt", "reference=[1,1]", "hold=10", "controller.measured=[1]"
+    for measured in ("[0.25,0.5]", "weather.csv"):
+        _, folder = run_task("train", *options, f"measured={measured}")
+        assert tz.load(folder / "control.npz").u[-1].tolist() == pytest.approx([0.5, 0.5], abs=1e-3)
+
+
+def test_the_reactor_is_learned_and_held_under_its_limit_and_a_weak_cooler_is_reported(run_task):
+    small = "experiment=reactor", "product=[0.8,0.95]", "hold=30", "controller.horizon=20"
+    fit = "rows=600", "model=etuni", "model.hidden=6", "model.lags=2", "model.delay=0", "fit.members=1", "fit.epochs=40"
+    metrics, folder = run_task("train", *small, *fit)
+    assert metrics["limit_held"] and metrics["highest_temperature"] > 132 and metrics["tracking_rmse"] < 0.03
+    with pytest.warns(tz.control.predictive.ControlWarning) as caught:
+        metrics, _ = run_task("train", *small, f"checkpoint={folder / 'model.pt'}", "cooling=0.1")
+    assert not metrics["limit_held"] and any("plant breaks the limit on output 1" in str(x.message) for x in caught)
+
+
+def test_tuning_lowers_the_held_out_cost_and_logs_its_curves(run_task, checkpoint):
+    options = "plant=null", "scenarios.starts=[-1,1]", "scenarios.set_points=[-1,1]", "scenarios.steps=8"
+    options += "scenarios.disturbance=0", "scenarios.measurement_noise=0.01", "trainer.max_epochs=4"
+    weights = "controller.output_weight=1", "controller.move_weight=3", "controller.horizon=1"
+    metrics, folder = run_task("train", "experiment=control_tuning", "checkpoint=model.pt", *options, *weights)
+    events = EventAccumulator(str(folder)).Reload()
+    costs = [event.value for event in events.Scalars("train/cost")]
+    assert len(costs) == len(events.Scalars("validation/cost")) == len(events.Scalars("move_weight/0")) == 4
+    assert costs[0] == pytest.approx(metrics["untuned_training_cost"]) and metrics["cost"] < metrics["untuned_cost"]
+    assert tz.load(folder / "controller.pt").move_weight.item() == pytest.approx(metrics["move_weight/0"])

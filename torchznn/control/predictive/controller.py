@@ -21,6 +21,7 @@ from torchznn.control.predictive.sources import Sources
 from torchznn.control.predictive.start import Past, Start
 from torchznn.control.predictive.storage import FORMAT_VERSION, detached, require_known_version, write
 from torchznn.control.predictive.timing import timing_in_range
+from torchznn.control.predictive.watch import EVERYTHING
 from torchznn.core.errors import InputError
 from torchznn.core.io.files import PathLike
 from torchznn.core.tensors import count
@@ -184,6 +185,11 @@ class PredictiveController(nn.Module):
         y, u = _log(y_past, "y_past", self.model.outputs), _log(u_past, "u_past", self.model.inputs)
         self.past = y, u
         self._memory = self._session = self._sources = None
+        self._said: set[str] = set()
+
+    def silence(self) -> None:
+        """Give no warnings about the plant until the next `reset`. The plans still say what they know."""
+        (self._memory.said if self._memory else self._said).add(EVERYTHING)
 
     def step(
         self,
@@ -237,6 +243,7 @@ class PredictiveController(nn.Module):
         with np.errstate(all="ignore"):
             if memory is None:
                 memory = Start(xp, self.model, settings, where, batch, self.past).memory(request)
+                memory.said |= self._said
             session = self._session or Session(self.model, settings, where, memory)
             try:
                 return session.step(xp, request, limit, y)

@@ -1,7 +1,6 @@
 """Tuning a controller's weights on the cost of its closed loop."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from torchznn.control.predictive.controller import PredictiveController
 from torchznn.control.predictive.loop import Loop, warn_of_broken_limits
-from torchznn.control.predictive.results import ControlRun, ControlWarning
+from torchznn.control.predictive.results import ControlRun
 from torchznn.control.predictive.settings import WEIGHTS, channels_of
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.tensors import choice, positive
@@ -106,7 +105,9 @@ class ControlModule(LightningModule):
         """Keep the weights that the controller comes with, as matrices. Those that it scales itself take one step."""
         controller = self.controller
         with self._restarting():
-            Loop(self.plant, controller, self._scenario).advance()
+            loop = Loop(self.plant, controller, self._scenario)
+            controller.silence()
+            loop.advance()
             tuning = controller.tuning
         output, move = (x.reshape(-1, *x.shape[-2:]).mean(0) for x in (tuning.output_weight, tuning.move_weight))
         weights = {"output_weight": output, "terminal_weight": output, "move_weight": move, "input_weight": 0 * move}
@@ -128,15 +129,13 @@ class ControlModule(LightningModule):
 
     @contextlib.contextmanager
     def _restarting(self) -> Iterator[None]:
-        """A run that warns of nothing, takes no gradient by the models, and leaves the controller as it found it."""
+        """For a run that takes no gradient by the models, and leaves the controller as it found it."""
         modules = [x for x in (self.plant, self.controller) if isinstance(x, nn.Module)]
         learned = [x for module in modules for x in module.parameters() if x.requires_grad]
         try:
             for parameter in learned:
                 parameter.requires_grad_(False)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ControlWarning)
-                yield
+            yield
         finally:
             for parameter in learned:
                 parameter.requires_grad_(True)
@@ -148,21 +147,27 @@ class ControlModule(LightningModule):
         roots = {name: (factor / 2).exp() for name, factor in self.factors.items()}
         return {name: root[:, None] * self.get_buffer(name) * root for name, root in roots.items()}
 
+    def best_weights(self) -> dict[str, Tensor]:
+        """Those with the least cost on the training scenarios so far."""
+        return {name: self.get_buffer(f"best_{name}") for name in self.factors}
+
     def _assign(self, weights: dict[str, Tensor]) -> None:
         # The defaults of the others would follow the tuned ones.
         matrices = {name: self.get_buffer(name) for name in ("output_weight", "move_weight")} | weights
         diagonal = {name: x.diagonal() for name, x in matrices.items() if x.equal(x.diagonal().diag_embed())}
         self.controller.configure(**matrices | diagonal)
 
-    def forward(self, scenario: Mapping[str, Any] | None = None) -> tuple[Tensor, ControlRun]:
-        """The cost and the run under the present weights, of the training scenarios or of others."""
-        return self._evaluate(self.weights(), self._scenario if scenario is None else dict(scenario))
+    def forward(self, scenario: Mapping[str, Any] | None = None, best: bool = False) -> tuple[Tensor, ControlRun]:
+        """The cost and the run of the training scenarios or of others, under the present or the `best` weights.
 
-    def _evaluate(self, weights: dict[str, Tensor], scenario: dict[str, Any]) -> tuple[Tensor, ControlRun]:
+        The controller keeps these weights.
+        """
+        weights = self.best_weights() if best else self.weights()
         with self._restarting():
             try:
                 self._assign(weights)
-                loop = Loop(self.plant, self.controller, scenario)
+                loop = Loop(self.plant, self.controller, dict(scenario or self._scenario))
+                self.controller.silence()
                 run = loop.run()
             finally:
                 self._assign({name: x.detach().clone() for name, x in weights.items()})
@@ -224,6 +229,5 @@ class ControlModule(LightningModule):
     @torch.no_grad()
     def on_train_end(self) -> None:
         self._keep_if_best(self()[0])
-        best = {name: self.get_buffer(f"best_{name}") for name in self.factors}
-        self.run = self._evaluate(best, self._scenario)[1]
+        self.run = self(best=True)[1]
         warn_of_broken_limits(self.run, self.limit_size)

@@ -80,7 +80,7 @@ class HeldInput(Stepper):
 
     def __init__(self, model: Stepper) -> None:
         super().__init__(model.outputs, model.inputs, model.dt)
-        self.model, self.angles = model, model.angles
+        self.model, self.angles, self.report = model, model.angles, model.report
         self.limits, self.input_range, self.output_range = model.limits, model.input_range, model.output_range
 
     @property

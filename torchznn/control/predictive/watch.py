@@ -6,15 +6,19 @@ import warnings
 import numpy as np
 
 from torchznn.control.predictive.actuators import Following
-from torchznn.control.predictive.backend import Array
+from torchznn.control.predictive.backend import Array, clip
 from torchznn.control.predictive.optimizer.cost import Objective
 from torchznn.control.predictive.optimizer.shooting import Dynamics
 from torchznn.control.predictive.results import ControlWarning
 from torchznn.control.predictive.scales import training_range
 from torchznn.learning.models.training_range import RANGE_MARGIN, RangeWarning
 
-# A measurement may be noisy, so it counts as beyond a limit from this share of the output's size on.
-_MEASURED_EXCESS = 0.01
+#: The subject that stands for all.
+EVERYTHING = "everything"
+# A measurement is noisy, so it counts as beyond a limit from so many times the model's error on, which is taken to lie
+# between these shares of the output's size.
+_NOISE_DEVIATIONS = 4.0
+_MEASURED_EXCESS = 0.01, 0.03
 # The frames from `_warn` up to the caller of `PredictiveController.step`.
 _CALLER = 5
 
@@ -32,6 +36,8 @@ class Watch:
         whole = xp.asarray(np.isin(np.arange(len(low)), turning)) & (high - low + 2 * margin >= math.tau)
         margin = xp.where(whole, math.inf, margin)
         self._low, self._high = low - margin, high + margin
+        errors = np.zeros(1) if model.report is None else model.report.rmse["training"]
+        self._noise = _NOISE_DEVIATIONS * xp.fmax(xp.asarray(errors), 0.0)
         self._trained = xp.some(xp.isfinite(self._low))
 
     def training_range(self, u: Array, y: Array) -> None:
@@ -66,7 +72,8 @@ class Watch:
         """Look at the measurement (B, ny) that followed a plan."""
         excess = excess_over(self.dynamics, objective, y[:, None])[:, 0]
         excess = excess if missing is None else excess * ~missing
-        for i in self._news("measured", excess > _MEASURED_EXCESS * objective.limit_size):
+        least, most = (share * objective.limit_size for share in _MEASURED_EXCESS)
+        for i in self._news("measured", excess > clip(self.dynamics.xp, self._noise, least, most)):
             self._warn(
                 f"measured {i}",
                 f"Output {i} is measured {excess[:, i].max():.4g} beyond its limit. If the plans hold that limit, "
@@ -91,7 +98,8 @@ class Watch:
 
     def _warn(self, subject: str, message: str, category: type[Warning] = ControlWarning) -> None:
         self.said.add(subject)
-        warnings.warn(message, category, stacklevel=_CALLER)
+        if EVERYTHING not in self.said:
+            warnings.warn(message, category, stacklevel=_CALLER)
 
 
 def excess_over(dynamics: Dynamics, objective: Objective, y: Array) -> Array:

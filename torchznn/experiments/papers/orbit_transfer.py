@@ -15,7 +15,7 @@ from torchznn.core.results.plotting import draw_entries, draw_norm, panels
 from torchznn.core.tensors import as_tensor, count, positive
 from torchznn.experiments.runtime.config import build, plain
 from torchznn.experiments.runtime.run_folder import Metrics, Run
-from torchznn.experiments.tasks.control import ControllerSettings, fly
+from torchznn.experiments.tasks.control import ControllerSettings, fly, progress_alone
 from torchznn.experiments.tasks.learning import TrainSettings, drawn, mean_derivative_mse, paper_form, train_model
 from torchznn.learning.data.recording import Recording
 from torchznn.learning.models.plants import OrbitTransfer, Plant
@@ -97,9 +97,7 @@ def transfer(config: TransferSettings, run: Run) -> Metrics:
     flights, began = {}, time.perf_counter()
     for horizon in horizons:
         controller, name = build(config.controller, model=model, horizon=horizon), f"horizon_{horizon}"
-        # The other callbacks are the fit's.
-        progress = (settings["callbacks"] or {}).get("progress")
-        callbacks = {"progress": progress and {**progress, "description": name}}
+        callbacks = progress_alone(settings["callbacks"], name)
         flight = fly(run, name, callbacks, config.loggers, plant, controller, **scenario)
         flights[horizon] = flight
         run.save(name, flight)

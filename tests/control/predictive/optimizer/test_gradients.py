@@ -154,3 +154,14 @@ def test_what_has_no_gradient_says_so():
     plan = tz.PredictiveController(network(), 4, max_iterations=0).step(y, [1.0, 0.0])
     with pytest.warns(tz.control.predictive.ControlWarning, match="only rough"):
         plan.u.sum().backward()
+
+
+def test_a_firm_limit_that_holds_for_one_member_and_gives_way_for_the_other():
+    model, y, weight = network(), leaf([[0.0, 0.0], [0.6, 0.0]]), leaf(0.1)
+
+    def planned():
+        limits = {"bounds": (-2, 2), "output_bounds": (None, [0.02, None])}
+        return tz.PredictiveController(model, 5, 1, weight, **limits, **EXACT).step(y, [0.3, 0.0], [0.0, 0.0])
+
+    assert planned().converged.tolist() == [True, False]
+    assert_gradients_match(lambda: flat(planned()), y, weight)

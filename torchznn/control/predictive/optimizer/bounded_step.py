@@ -59,6 +59,10 @@ class Programme:
             change[unsettled] = xp.where(xp.asarray(failed)[:, None], interior, polished)
         return change
 
+    def with_present_bounds(self) -> Array:
+        """δ with the bounds held that are active or crossed now, whether or not they are the right ones."""
+        return self._with_springs((self.room <= self.step.horizon.bounds.margin) * self.stiffness, self.room)
+
     def _with_springs(self, stiffness: Array, rest: Array) -> Array:
         pull = stiffness * rest
         return self.step.solve(self.gradient + (pull[0] - pull[1]), stiffness[0] + stiffness[1])
@@ -134,11 +138,14 @@ class Programme:
             return (values * bounded).sum((0, 2))[:, None] / number
 
         def work(change: Array) -> Array:
-            return abs(self.gradient * change).sum(1)[:, None]
+            return (abs(self.gradient * change) + self.step.diagonal * change * change).sum(1)[:, None]
 
         room = self.room * bounded
         change = self.step.solve(self.gradient)
-        gap = work(change) / number + mean(self.curvature * xp.minimum(room, 0.0) ** 2) + 1e-200
+        crossed = xp.minimum(room - horizon.sides * change * bounded, 0.0)
+        # Too small a first gap keeps the steps short until the forces have grown to those of the output bounds.
+        penalty = ((1 - horizon.hard) * self.stiffness * xp.minimum(room, 0.0) ** 2).sum((0, 2))[:, None]
+        gap = work(change) / number + mean(self.curvature * crossed**2) + penalty + 1e-200
         slack = xp.maximum(room, xp.sqrt(gap / self.curvature))
         force = gap / slack
         centering = xp.full(gap.shape, 0.1)

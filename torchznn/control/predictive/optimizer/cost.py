@@ -8,6 +8,8 @@ from torchznn.control.predictive.backend import Array
 FAR = 1e150
 #: A firm limit is a penalty this many times stiffer than the cost, whose small remaining excess is then taken out.
 FIRM = 1e6
+#: Where it cannot hold, it is this many times stiffer. More would buy a little less excess with violent moves.
+YIELDING = 1e3
 
 
 @dataclass(frozen=True)

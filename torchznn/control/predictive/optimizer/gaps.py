@@ -9,6 +9,7 @@ import math
 from numpy import count_nonzero
 
 from torchznn.control.predictive.backend import Array
+from torchznn.control.predictive.optimizer.bounded_step import Programme
 from torchznn.control.predictive.optimizer.cost import FAR
 from torchznn.control.predictive.optimizer.problem import Point, Problem
 from torchznn.control.predictive.optimizer.sensitivities import Chain, chain_of
@@ -24,8 +25,6 @@ _FIRM_ACCURACY = 1e-3
 _NEWTON_TRIES = 8
 # A path is plainly worse than its rival if its error is below this share of the difference in root cost.
 _PLAINLY_WORSE = 0.1
-# An excess of up to this many margins over a firm limit is what the penalty's finite stiffness leaves.
-_PENALTY_EXCESS = 1e8
 
 
 def first_point(problem: Problem, guess: Array, linear: Linearization, chain: Chain, accuracy: float) -> Point:
@@ -64,11 +63,12 @@ def trial_point(problem: Problem, point: Point, change: Array) -> Point:
 
 
 def _predicted_edges(problem: Problem, terms: Array) -> Array:
-    """The bounds, with the output bounds widened to the excess that a step has accepted."""
+    """The bounds, with soft output bounds widened to the excess that a step has accepted."""
     horizon = problem.horizon
     bounds, reached = horizon.bounds, horizon.sides * terms
-    slack = _PENALTY_EXCESS * bounds.margin if horizon.firm else 0.0
-    return horizon.xp.where((horizon.hard == 0) & (reached - bounds.edges > slack), reached, bounds.edges)
+    if horizon.firm:
+        return bounds.edges
+    return horizon.xp.where((horizon.hard == 0) & (reached > bounds.edges), reached, bounds.edges)
 
 
 def _newton(
@@ -141,5 +141,7 @@ def _correction(
         return correction, False
     # A second-order correction brings the outputs back inside their firm limits. Without it the penalty would
     # reject every long step along a curved limit (the Maratos effect).
+    room = edges - horizon.sides * (terms + correction)
     step = scaling.solver(chain, scaling.diagonal)
-    return correction + problem.solve(step, xp.zeros(terms.shape), terms + correction, edges), True
+    programme = Programme(step, xp.zeros(terms.shape), room, scaling.stiffness, scaling.curvature)
+    return correction + programme.with_present_bounds(), True

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from torchznn.control.predictive.backend import Array, clip, of_members
 from torchznn.control.predictive.optimizer.blocking import block_of_each_stage
-from torchznn.control.predictive.optimizer.cost import FAR, FIRM, Objective
+from torchznn.control.predictive.optimizer.cost import FAR, FIRM, YIELDING, Objective
 from torchznn.control.predictive.optimizer.shooting import Dynamics
 
 # A distance from a bound that is too small to matter, as a share of the channel's size.
@@ -156,6 +156,12 @@ class Horizon:
         part.bounds = self.bounds.take(chosen)
         part._box = self._box[:, chosen] if self._box.shape[1] == len(chosen) else self._box
         return part
+
+    def softened(self) -> "Horizon":
+        """The same, with its firm limits giving way."""
+        soft = copy.copy(self)
+        soft.firm, soft.penalty_weights = False, self.penalty_weights * (YIELDING / FIRM)
+        return soft
 
     @functools.cached_property
     def seeds(self) -> Array:

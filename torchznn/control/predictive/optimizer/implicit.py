@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchznn.control.predictive.backend import Array, finite_or, to_tensor
-from torchznn.control.predictive.optimizer.cost import FIRM
+from torchznn.control.predictive.optimizer.cost import FIRM, YIELDING
 from torchznn.control.predictive.optimizer.horizon import Horizon
 from torchznn.control.predictive.optimizer.iteration import Outcome, Status
 from torchznn.control.predictive.optimizer.problem import Point, Problem, survey
@@ -28,12 +28,8 @@ from torchznn.core.errors import InputError, SolverError
 
 # The stiffness of a held bound over the cost's curvature. Its give and its rounding are then both about 1e-8.
 _HELD = 1e8
-# The hard bounds must be this much stiffer still where they resist a firm limit that cannot hold.
-_AGAINST_FIRM = 1e4
 # Within this many margins of a hard bound, a term lies on it.
 _ON_BOUND = 100
-# Beyond this many margins over a firm limit, the limit has given way.
-_GIVEN_WAY = 1e4
 
 
 def differentiable(
@@ -56,8 +52,9 @@ def differentiable(
     gradient = tracked.cost(terms, target)[1] + through_model
     if minimum.stiffness is not None:
         stiffness = xp.asarray(minimum.stiffness)
-        if tracked.penalty_weights is not None:
-            stiffness = torch.where(xp.asarray(minimum.yielding), tracked.penalty_weights, stiffness)
+        if minimum.yielding is not None:
+            weights = tracked.penalty_weights * (YIELDING / FIRM if tracked.firm else 1.0)
+            stiffness = torch.where(xp.asarray(minimum.yielding), weights, stiffness)
         force = stiffness * (tracked.sides * terms - tracked.bounds.edges)
         gradient = gradient + (force[1] - force[0])
 
@@ -89,7 +86,9 @@ class _Minimum:
         problem = search.problem(terms, survey(chain))
         problem.curved = False
         point = problem.point(terms, linear, chain)
-        stiffness, yielding = _active_bounds(problem, point) if horizon.bounded or horizon.blocked else (None, None)
+        stiffness, yielding = None, None
+        if horizon.bounded or horizon.blocked:
+            stiffness, yielding = _active_bounds(problem, point, outcome.yielded)
 
         if point.penalty is None and not problem.scaling.unstable:
             multipliers = horizon.rows(problem.totals(point))[..., horizon.dynamics.nu :]
@@ -135,7 +134,7 @@ class _Minimum:
             )
 
 
-def _active_bounds(problem: Problem, point: Point) -> tuple[Array, Array]:
+def _active_bounds(problem: Problem, point: Point, yielded: Any) -> tuple[Array, Array]:
     horizon = problem.horizon
     xp, bounds, curvature = horizon.xp, horizon.bounds, problem.scaling.curvature
     excess = horizon.sides * point.terms - bounds.edges
@@ -149,10 +148,11 @@ def _active_bounds(problem: Problem, point: Point) -> tuple[Array, Array]:
 
     # A plan lies on a firm limit only as nearly as it has converged. The next step leans on the active ones.
     leaning = (horizon.hard == 0) & (excess + horizon.sides * propose(problem, point, None).change > 0)
-    yielding = leaning & (excess > _GIVEN_WAY * bounds.margin)
-    stiffness = xp.where(yielding.any((0, 2))[:, None], _AGAINST_FIRM * stiffness, stiffness)
-    limits = xp.where(yielding, FIRM * curvature, _HELD * curvature)
-    return stiffness + leaning * limits, yielding
+    if yielded is None:
+        return stiffness + leaning * (_HELD * curvature), None
+    soft = xp.asarray(yielded)[:, None]
+    yielding = soft & (horizon.hard == 0) & (excess > 0)
+    return stiffness + (leaning & ~soft) * (_HELD * curvature) + yielding * (YIELDING * curvature), yielding
 
 
 class _NewtonStep(torch.autograd.Function):

@@ -32,6 +32,8 @@ class Status(enum.IntEnum):
     ITERATION_LIMIT = 1
     STALLED = 2
     OVERFLOW = 3
+    #: The firm limits are out of reach from here. The search then goes on with soft ones.
+    INFEASIBLE = 4
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Outcome:
     merit: Array
     status: ndarray
     trials: ndarray
+    #: Flags for the members whose firm limits have given way, or None if there is none.
+    yielded: ndarray | None = None
 
 
 @dataclass
@@ -65,6 +69,13 @@ def iterate(problem: Problem, point: Point, limit: int, rough: bool) -> Outcome:
     damping = _Damping()
     finished: list[Outcome] = []
     for trial in range(limit + 1):
+        if problem.horizon.firm and (flags := problem.cannot_hold(point)) is not None and xp.some(flags):
+            lost = xp.flags(flags)
+            finished.append(_outcome(problem, point, np.full(len(lost), Status.INFEASIBLE.value), trial, lost))
+            if everyone(lost):
+                break
+            problem, point, damping = problem.take(~lost), point.take(~lost), damping.take(~lost)
+
         proposal = propose(problem, point, damping.factor)
         # The first step is always tried: it may gain little and still matter to the inputs.
         if trial or not limit:
@@ -173,7 +184,7 @@ def _status(problem: Problem, point: Point, damping: _Damping, reduction: Array,
 
 def _outcome(problem: Problem, point: Point, status: ndarray, trials: int, chosen: ndarray) -> Outcome:
     fields = problem.members, point.terms, point.merit, status, np.array([trials] * len(status))
-    return Outcome(*fields) if everyone(chosen) else Outcome(*(x[chosen] for x in fields))
+    return Outcome(*(fields if everyone(chosen) else (x[chosen] for x in fields)))
 
 
 def _joined(xp: Backend, parts: list[Outcome]) -> Outcome:

@@ -29,6 +29,8 @@ _BANDED_WIDTH = 20
 _BANDED_MEMBERS = 32
 # The share of a firm limit's penalty that counts when a reduction is compared with the cost. It would drown the rest.
 _PENALTY_SHARE = 1e-3
+# Within this many margins of a firm limit, it counts as held.
+_HELD_MARGINS = 5e4
 
 
 @dataclass
@@ -169,6 +171,16 @@ class Problem:
         if not self.horizon.firm:
             return point.merit
         return self.horizon.xp.fmin(point.merit - (1 - _PENALTY_SHARE) * point.penalty, math.inf)
+
+    def cannot_hold(self, point: Point) -> Array:
+        """Flags (B,) where, to first order, no allowed change brings a plan inside its firm limits; or None."""
+        horizon, xp = self.horizon, self.horizon.xp
+        limits = horizon.bounds.edges + _HELD_MARGINS * horizon.bounds.margin
+        if not xp.some(horizon.sides * point.terms > limits):
+            return None
+        step = self.scaling.solver(self.chain(point), self.scaling.diagonal)
+        nearest = point.terms + self.solve(step, xp.zeros(point.terms.shape), point.terms)
+        return (horizon.sides * nearest > limits).any((0, 2)) & (point.merit < math.inf)
 
     def chain(self, point: Point) -> Chain:
         if point.chain is None:

@@ -1,5 +1,6 @@
 """The optimiser's entry point: from a guess to the best plan, with other starts where the guess is of no use."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from torchznn.control.predictive.optimizer.sensitivities import chain_of
 _ROUNDINGS = 30
 # A new start changes the inputs by this share of their typical size.
 _RESTART_SHARE = 0.5
+# A large excess makes the steps converge slowly, so a plan that breaks a firm limit has this many times the tolerance.
+_YIELDING_TOLERANCE = 100
 
 
 @dataclass
@@ -56,7 +59,28 @@ def optimize(search: Search, guess: Array, warm: bool, scaling: Scaling | None) 
         doubtful |= singular & search.horizon.xp.flags(outcome.merit > 0)
     if count_nonzero(doubtful):
         _restart(search, guess, outcome, doubtful)
+    if count_nonzero(infeasible := outcome.status == Status.INFEASIBLE):
+        _give_way(search, outcome, infeasible)
     return outcome, None
+
+
+def _give_way(search: Search, outcome: Outcome, infeasible: ndarray) -> None:
+    """Plan the `infeasible` members with soft limits, and from there with firm ones if these have come within reach."""
+    part = search.take(infeasible)
+    spare = search.max_iterations - int(outcome.trials[infeasible].max())
+    tolerance = _YIELDING_TOLERANCE * search.tolerance
+    softened = dataclasses.replace(part, horizon=part.horizon.softened(), tolerance=tolerance, max_iterations=spare)
+    soft, _, _ = _descend(softened, outcome.terms[infeasible], False, None)
+    part.max_iterations = spare - int(soft.trials.max())
+    firm, _, _ = _descend(part, part.horizon.xp.copy(soft.terms), False, None)
+
+    yielded = firm.status == Status.INFEASIBLE
+    firm.terms[yielded], firm.status[yielded] = soft.terms[yielded], soft.status[yielded]
+    outcome.terms[infeasible], outcome.merit[infeasible] = firm.terms, firm.merit
+    outcome.status[infeasible] = firm.status
+    outcome.trials[infeasible] += soft.trials + firm.trials
+    outcome.yielded = infeasible.copy()
+    outcome.yielded[infeasible] = yielded
 
 
 def _descend(
