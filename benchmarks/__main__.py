@@ -11,6 +11,7 @@ NAMES = [
     "arm",
     "learning",
     "control",
+    "control_gradients",
     "hopfield",
     "clifford",
     "features",

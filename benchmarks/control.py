@@ -1,8 +1,10 @@
-"""Predictive control beside CasADi's IPOPT and SQP, over the horizon, and on a batch of plants."""
+"""Predictive control beside CasADi's IPOPT and SQP, also compiled; over the horizon; and on a batch of plants."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
+import tempfile
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +23,16 @@ from torchznn.learning.models.training_range import RangeWarning
 
 #: CasADi's tolerance on optimality.
 TOLERANCE = 1e-3
+#: Each step's time is the least of so many passes.
+PASSES = 5
+#: The longest horizon whose graph is compiled. The compiler's time grows faster than the horizon.
+COMPILED_HORIZON = 20
+JIT = {
+    "jit": True,
+    "compiler": "shell",
+    "jit_cleanup": False,
+    "jit_options": {"flags": ["-O1", "-march=native"], "cleanup": False},
+}
 
 
 @dataclasses.dataclass
@@ -115,7 +127,7 @@ def our_step(mpc: tz.PredictiveController, problem: Problem) -> Callable[[], Pla
     return functools.partial(mpc.step, problem.y[-1], problem.reference, problem.u[-1], guess=guess)
 
 
-def our_times(mpc: tz.PredictiveController, problems: list[Problem], passes: int = 2) -> tuple[np.ndarray, list[Plan]]:
+def our_times(mpc: tz.PredictiveController, problems: list[Problem], passes: int = PASSES) -> tuple[np.ndarray, list[Plan]]:
     """Each step's least time in ms over some passes, and its plan."""
     results = [[timed(our_step(mpc, problem)) for problem in problems] for _ in range(passes)]
     return 1e3 * np.min([[seconds for seconds, _ in steps] for steps in results], 0), [plan for _, plan in results[0]]
@@ -155,7 +167,9 @@ class Casadi:
                 "tol_du": TOLERANCE,
             }
             options |= {"print_header": False, "print_iteration": False, "print_status": False}
-            self.solver = casadi.nlpsol("sqp", "sqpmethod", nlp, quiet | options)
+            options |= JIT if method == "compiled SQP" else {}
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                self.seconds, self.solver = timed(lambda: casadi.nlpsol("sqp", "sqpmethod", nlp, quiet | options))
         self.rows, self.bounds, self.multipliers = {"lam_x": 1 + ny, "lam_g": rules.shape[0]}, {"lbg": 0, "ubg": 0}, {}
         if task.limits:
             (low, high), (down, up) = task.limits.values()
@@ -179,28 +193,24 @@ class Casadi:
         return np.array(times), np.array(costs)
 
 
+def summary(times: np.ndarray, failed: int) -> str:
+    return f"{np.median(times):.2f} / {times.max():.1f}" + f", {failed} failed" * bool(failed)
+
+
 def compared(task: Task, horizon: int, problems: list[Problem]) -> list[Any]:
     ours, plans = our_times(task.controller(horizon), problems)
-    cells, medians, costs = [f"{np.median(ours):.2f} / {ours.max():.1f}"], [], []
-    for method in ("IPOPT", "SQP"):
+    cells, medians, costs = [summary(ours, sum(not plan.converged for plan in plans))], [], []
+    for method in ("IPOPT", "SQP", "compiled SQP")[: 2 + (horizon <= COMPILED_HORIZON)]:
         peer = Casadi(task, horizon, method)
-        (first, cost), (second, _) = peer.run(problems), peer.run(problems)
-        times, failed = np.minimum(first, second), np.isnan(cost).sum()
-        cells.append(f"{np.median(times):.2f} / {times.max():.1f}" + f", {failed} failed" * bool(failed))
-        medians.append(np.median(times))
+        runs = [peer.run(problems) for _ in range(PASSES if horizon <= COMPILED_HORIZON else 2)]
+        times, cost = np.min([times for times, _ in runs], 0), runs[0][1]
+        cells.append(summary(times, np.isnan(cost).sum()))
+        medians.append(np.median(times) / np.median(ours))
         costs.append(cost)
-    excess = np.array([plan.cost.item() for plan in plans]) / np.array(costs) - 1
-    unfinished = sum(not plan.converged for plan in plans)
-    cells[0] += f", {unfinished} failed" * bool(unfinished)
-    speedup = f"{min(medians) / np.median(ours):.1f}x"
-    return [
-        horizon,
-        "yes" if task.limits else "no",
-        len(problems),
-        *cells,
-        speedup,
-        " / ".join(f"{x:+.3%}" for x in np.nanmax(excess, 1)),
-    ]
+    compiled = [f"{peer.seconds:.0f} s", f"{medians[2]:.1f}x"] if len(medians) == 3 else ["", "", ""]
+    excess = np.nanmax(np.array([plan.cost.item() for plan in plans]) / np.array(costs) - 1)
+    bounded = "yes" if task.limits else "no"
+    return [horizon, bounded, len(problems), *cells, *compiled, f"{min(medians[:2]):.1f}x", f"{excess:+.3%}"]
 
 
 def beside_casadi() -> None:
@@ -212,17 +222,8 @@ def beside_casadi() -> None:
     for horizon in (20, 100):
         for task in (spring(False), spring(True)):
             rows.append(["spring", *compared(task, horizon, task.record(horizon, torch.zeros(2).double(), 50))])
-    header = (
-        "plant",
-        "horizon",
-        "bounds",
-        "steps",
-        "torchznn",
-        "IPOPT",
-        "SQP",
-        "speed-up",
-        "worst excess cost over each",
-    )
+    header = ["plant", "horizon", "bounds", "steps", "torchznn", "IPOPT", "SQP", "compiled SQP", "compiling"]
+    header += ["speed-up over compiled", "over the others", "worst excess cost"]
     report("A control step: median / worst, in ms", header, rows)
 
 
@@ -231,7 +232,7 @@ def over_the_horizon() -> None:
     for horizon in (100, 300, 1000):
         row: list[Any] = [horizon]
         for task in (orbit(0.003, False), orbit(0.003, True)):
-            times, plans = our_times(task.controller(horizon), task.record(horizon, orbit_start(0.002), 20))
+            times, plans = our_times(task.controller(horizon), task.record(horizon, orbit_start(0.002), 20), 2)
             row += [f"{np.median(times):.2f} / {times.max():.1f}", statistics.median(plan.iterations for plan in plans)]
         rows.append(row)
     header = "horizon", "no bounds", "iterations", "bounds", "iterations"
@@ -242,7 +243,7 @@ def on_a_batch(size: int = 256, horizon: int = 20) -> None:
     rows = []
     for task in (orbit(0.1, False), orbit(0.1, True)):
         problems, mpc = task.record(horizon, orbit_start(torch.linspace(0, 0.02, size)), 20), task.controller(horizon)
-        together, plans = our_times(mpc, problems)
+        together, plans = our_times(mpc, problems, 2)
         apart, gap = 0.0, 0.0
         for i in range(size):
             times, own = our_times(mpc, [dataclasses.replace(x, y=x.y[:, i], u=x.u[:, i]) for x in problems], 2)

@@ -22,8 +22,16 @@ class CondensedStep(Step):
         if springs is None:
             factors = self._plain_factors()
         else:
-            factors = factorize(xp, self.hessian + G.swapaxes(1, 2) @ (springs[..., None] * G))
+            factors = factorize(xp, self.hessian + self._stiffness(springs))
         return xp.matvec(G, substitute(xp, factors, -xp.vecmat(gradient, G)))
+
+    def _stiffness(self, springs: Array) -> Array:
+        """Gᵀ·springs·G. Without output bounds, only rows of G that all members share have a spring."""
+        horizon, G = self.horizon, self.sensitivities
+        if horizon.seed_squares is None:
+            return G.swapaxes(1, 2) @ (springs[..., None] * G)
+        places, squares = horizon.seed_squares
+        return horizon.xp.dot(horizon.xp.take(springs, places, 1), squares).reshape(self.hessian.shape)
 
     def _plain_factors(self) -> Array:
         if self._factors is None:

@@ -23,6 +23,8 @@ _NEAR_LIMIT = 1e-4
 _LONG_STEP = 0.1
 # A move that lies on its bound comes out a few roundings off.
 _RATE_ROUNDING = 1 + 1e-13
+# The most entries of a table of outer products.
+_MOST_SQUARES = 2**18
 
 
 class Bounds(NamedTuple):
@@ -172,6 +174,17 @@ class Horizon:
         seeds[self._input_places[:, free], columns] = 1
         seeds[self._move_places] = seeds[self._input_places] - seeds[self._input_places - self.dynamics.stage]
         return self.xp.asarray(seeds)
+
+    @functools.cached_property
+    def seed_squares(self) -> tuple[Array, Array] | None:
+        """The places of the bounded terms, and the outer products of their seeds; None if an output is among them."""
+        o = self.objective
+        places = [self._input_places, self._move_places] if o.has_rate_bounds or self.blocked else [self._input_places]
+        own = self.xp.asarray(np.concatenate(places, None))
+        if o.has_output_bounds or len(own) * self.unknowns**2 > _MOST_SQUARES:
+            return None
+        seeds = self.seeds[own]
+        return own, (seeds[:, :, None] * seeds[:, None]).reshape(len(own), -1)
 
     @functools.cached_property
     def given(self) -> Array:
