@@ -127,7 +127,9 @@ def our_step(mpc: tz.PredictiveController, problem: Problem) -> Callable[[], Pla
     return functools.partial(mpc.step, problem.y[-1], problem.reference, problem.u[-1], guess=guess)
 
 
-def our_times(mpc: tz.PredictiveController, problems: list[Problem], passes: int = PASSES) -> tuple[np.ndarray, list[Plan]]:
+def our_times(
+    mpc: tz.PredictiveController, problems: list[Problem], passes: int = PASSES
+) -> tuple[np.ndarray, list[Plan]]:
     """Each step's least time in ms over some passes, and its plan."""
     results = [[timed(our_step(mpc, problem)) for problem in problems] for _ in range(passes)]
     return 1e3 * np.min([[seconds for seconds, _ in steps] for steps in results], 0), [plan for _, plan in results[0]]

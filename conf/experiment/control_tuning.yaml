@@ -28,7 +28,7 @@ scenarios:  # as many again are held out
 
 controller:  # the arguments of tz.PredictiveController. These weights also make the cost that is judged.
   _target_: torchznn.control.predictive.PredictiveController
-  horizon: 4
+  horizon: 2
   output_weight: [1, 0.01]
   move_weight: 1e-3
   bounds: [-12, 12]

@@ -33,6 +33,20 @@ def test_a_training_range_scales_the_weights_and_a_given_weight_keeps_its_meanin
         assert mpc.tuning.move_weight.item() == pytest.approx(move)
 
 
+@pytest.mark.parametrize("bounds", [None, (-5, 5), (-1e6, 1e6)])
+@pytest.mark.parametrize("coupling", [0.0, 1e-4, 0.1])
+@pytest.mark.parametrize("first", [[0.0, 0.0], [1.0, 0.0]])
+def test_a_start_almost_on_the_set_point_does_not_spoil_the_defaults(first, coupling, bounds):
+    plant = Linear(0.8 * torch.eye(2).double(), tensor([[0.2, coupling], [coupling, 0.2]]))
+    mpc = tz.PredictiveController(plant, 10, bounds=bounds, output_bounds=(None, [None, 0.8]))
+    plan = mpc.step([1e-7, -1e-8], first)
+    for _ in range(15):
+        plan = mpc.step(plan.y[0], [1.0, 0.7])
+    assert (plan.y[0] - tensor([1.0, 0.7])).abs().max() < 0.01
+    plan = mpc.step(plan.y[0], [1.0, 2.0])
+    assert plan.converged and plan.y[:, 1].max().item() == pytest.approx(0.8, abs=1e-5)
+
+
 @pytest.mark.parametrize("weights", [{}, {"move_weight": 0.01}])
 @pytest.mark.parametrize("huge", [1e12, 1e20, 1e300])
 def test_a_huge_bound_is_no_bound(huge, weights):

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchznn.control.predictive.backend import Array, Backend, ratio
+from torchznn.control.predictive.backend import Array, Backend, clip, ratio
 from torchznn.control.predictive.optimizer.shooting import Dynamics
 from torchznn.learning.models.stepper import Stepper
 
 # Bounds that allow this many times the input that the outputs' own level asks for say nothing about its size.
-_HUGE = 1e5
-# Where the outputs and the reference are all zero, neither do bounds that lie this far apart.
+_HUGE = 1e3
+# Nor do limits that lie this far away or, where the outputs and the reference are all zero, bounds this far apart.
 _HUGE_WIDTH = 1e9
 # An error counts as at least this share of the output's level.
 _LEAST_ERROR = 1e-3
@@ -60,12 +60,14 @@ def first_known(xp: Backend, *sizes: Array) -> Array:
     return result
 
 
-def scales_of(d: Dynamics, history: Array, reference: Array, tracked: Array, bounds: Array, horizon: int) -> Scales:
-    """At the start `history` (B, past, stage), for a reference (B, n, ny) of the `tracked` outputs and bounds (2, nu).
+def scales_of(
+    d: Dynamics, history: Array, reference: Array, tracked: Array, bounds: Array, limits: Array, horizon: int
+) -> Scales:
+    """At the start `history` (B, past, stage), for a reference (B, n, ny) of the `tracked` outputs.
 
-    A training range is a channel's size. Without one, an input's is the width of its bounds, or else the change that
-    meets the reference; an output's is what the inputs can do to it within the horizon, or its distance from the
-    reference if that is more.
+    `bounds` (2, nu) and `limits` (2, ny) are those of the inputs and the outputs. A training range is a channel's
+    size. Without one, an input's is the width of its bounds, or else the change that meets the reference or a limit;
+    an output's is what the inputs can do to it within the horizon, or its distance from the reference if that is more.
     """
     xp = d.xp
     u, state = history[:, -1, : d.nu], history[:, -1, d.nu :]
@@ -77,21 +79,26 @@ def scales_of(d: Dynamics, history: Array, reference: Array, tracked: Array, bou
     known_outputs = width(xp, training_range(xp, d.model, "output"))
     level = xp.maximum(abs(y), tracked * xp.amax(abs(reference), 1))
     error = tracked * xp.maximum(xp.amax(abs(reference - y[:, None]), 1), _LEAST_ERROR * level)
+    to_limit = xp.amin(abs(clip(xp, limits, -_HUGE_WIDTH, _HUGE_WIDTH)[:, None] - y), 0)
+    to_limit = to_limit * (to_limit < _HUGE_WIDTH / 2)
 
-    def inputs_for(outputs: Array) -> Array:
-        """The least change of each input that moves some output by this much."""
-        wanted = xp.where(known_outputs > 0, known_outputs, outputs)
-        strength = xp.amax(ratio(xp, output_gains, wanted[..., None]), 1)
-        return ratio(xp, 1.0, strength)
+    def inputs_for(changes: Array) -> Array:
+        """The change of each input that moves every output that it acts on by this much or more."""
+        wanted = xp.where(known_outputs > 0, known_outputs, xp.maximum(changes, to_limit))
+        return xp.amax(ratio(xp, wanted[..., None], output_gains), 1)
 
     allowed, usual = width(xp, bounds), inputs_for(level)
     allowed = allowed * (allowed < xp.where(usual > 0, _HUGE * usual, _HUGE_WIDTH))
-    inputs = first_known(xp, width(xp, training_range(xp, d.model, "input")), allowed, inputs_for(error), abs(u))
+    known_inputs = width(xp, training_range(xp, d.model, "input"))
+    inputs = first_known(xp, known_inputs, allowed, inputs_for(error), abs(u))
 
     reach = xp.amax(gains * inputs[:, None], 2)
     states = first_known(xp, reach, abs(state))
     outputs = first_known(xp, known_outputs, xp.maximum(error, d.outputs_of(reach)), level)
     states[:, d.output_places] = outputs
+    # An input without a size of its own gets the one that moves some output by its whole size.
+    balanced = ratio(xp, 1.0, xp.amax(output_gains / outputs[..., None], 1))
+    inputs = first_known(xp, known_inputs, allowed, balanced, inputs)
     rise = _rise_time(xp, xp.take(xp.amax(responses * inputs[:, None], 3), d.output_places, 2), horizon)
     return Scales(inputs, states, y, xp.minimum(_ADAPTATIONS_IN_A_RISE / rise, _FASTEST_ADAPTATION))
 

@@ -84,8 +84,9 @@ class Start:
         timing = self.timing(request.y, previous)
         d = self.dynamics(timing)
         history = self.history(d, request.y, previous)
-        bounds = ends_of(xp, "bounds", settings, self.model)
-        scales = scales_of(d, history, request.reference, tracked_outputs(d, settings), bounds, settings.horizon)
+        bounds, limits = (ends_of(xp, name, settings, self.model) for name in ("bounds", "output_bounds"))
+        tracked = tracked_outputs(d, settings)
+        scales = scales_of(d, history, request.reference, tracked, bounds, limits, settings.horizon)
         offset = xp.zeros((len(history), 1, d.nz))
         if d.hidden and settings.adaptation != 0:
             # What no state explains of the first measurement is the first sign of a steady error.

@@ -19,10 +19,7 @@ class CondensedStep(Step):
 
     def _minimum(self, gradient: Array, springs: Array, defects: Array) -> Array:
         xp, G = self.horizon.xp, self.sensitivities
-        if springs is None:
-            factors = self._plain_factors()
-        else:
-            factors = factorize(xp, self.hessian + self._stiffness(springs))
+        factors = self._plain_factors() if springs is None else factorize(xp, self.hessian + self._stiffness(springs))
         return xp.matvec(G, substitute(xp, factors, -xp.vecmat(gradient, G)))
 
     def _stiffness(self, springs: Array) -> Array:
