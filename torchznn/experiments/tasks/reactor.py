@@ -15,6 +15,7 @@ from torchznn.experiments.runtime.run_folder import Metrics, Run
 from torchznn.experiments.tasks.control import ControllerSettings, fly, held_points, progress_alone
 from torchznn.experiments.tasks.learning import TrainSettings, train_model
 from torchznn.learning.data.recording import Recording
+from torchznn.learning.fitting import fit
 from torchznn.learning.models.plants import Plant
 from torchznn.learning.storage import load_model
 
@@ -119,7 +120,8 @@ def control(config: ReactorSettings, run: Run) -> Metrics:
     if config.checkpoint is None:
         log = logged(count(config.rows, "rows"), noise, config.seed)
         run.save("log", log)
-        model = train_model(config, run, build(config.model), [log.to(run.device)])
+        kind = build(config.model)
+        model = train_model(config, run, None if kind.func is fit else kind.func, [log.to(run.device)], **kind.keywords)
         prediction = model.predict(logged(config.rows // 4, noise, config.seed + 1).to(run.device))
         run.figure("prediction", prediction.plot())
         metrics |= dict(zip(("product_rmse", "temperature_rmse"), prediction.rmse.tolist(), strict=True))
