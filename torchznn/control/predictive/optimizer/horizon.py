@@ -109,7 +109,7 @@ class Horizon:
         self.input_curvature = (inputs + moves)[:, None]
 
         gauge = xp.maximum(outputs, terminal)
-        self.penalty_weights = None
+        self.penalty_weights: Array = None
         if o.has_output_bounds:
             limited = (abs(o.output_bounds) < FAR).any(0)
             self.penalty_weights = self.spread(0.0, limited * o.violation_weight, 0.0)
