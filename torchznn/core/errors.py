@@ -8,8 +8,11 @@ from typing import Any
 class TorchZNNError(Exception):
     """The base of every error that torchznn raises on purpose.
 
-    >>> issubclass(tz.InputError, tz.TorchZNNError) and issubclass(tz.SolverError, tz.TorchZNNError)
-    True
+    >>> try:
+    ...     tz.solve(tz.ZNN(tz.Inverse([["1 - t"]])), None, [0.0, 2.0])
+    ... except tz.TorchZNNError as error:
+    ...     print(str(error)[:39])
+    Stopped at t = 1: A changes rank there,
     """
 
 

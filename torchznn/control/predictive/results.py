@@ -17,8 +17,13 @@ if TYPE_CHECKING:
 class ControlWarning(UserWarning):
     """An output limit does not hold, an input does not follow, or a gradient is only rough.
 
-    >>> issubclass(tz.control.predictive.ControlWarning, UserWarning)
-    True
+    >>> import warnings
+    >>> plant = tz.Plant(lambda y, u: u - y, outputs=1, inputs=1, dt=0.1)
+    >>> mpc = tz.PredictiveController(plant, horizon=5, bounds=(0, 1), output_bounds=(None, 2))
+    >>> with warnings.catch_warnings(action="error", category=tz.control.predictive.ControlWarning):
+    ...     mpc.step([5.0], [1.0])  # no input brings y under its limit in time
+    Traceback (most recent call last):
+    torchznn.control.predictive.results.ControlWarning: ...
     """
 
 

@@ -12,8 +12,12 @@ RANGE_MARGIN = 0.05
 class RangeWarning(UserWarning):
     """A simulation left the range of the training data, outside which the model is a guess.
 
-    >>> issubclass(tz.learning.RangeWarning, UserWarning)
-    True
+    >>> import warnings
+    >>> model = tz.fit(tz.Recording(y=0.9 ** torch.arange(40.0), dt=1.0), tz.ETUNI, members=1, progress=False)
+    >>> with warnings.catch_warnings(action="error", category=tz.learning.RangeWarning):
+    ...     model.simulate(torch.full((model.history, 1), 50.0), steps=20)
+    Traceback (most recent call last):
+    torchznn.learning.models.training_range.RangeWarning: ...
     """
 
 
