@@ -14,6 +14,7 @@ from torchznn.clifford.delays.equations import Equations, undelayed_rate
 from torchznn.clifford.delays.history import Start
 from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.delays.point_delay import Delay
+from torchznn.clifford.delays.setup import Setup
 from torchznn.clifford.delays.simulation import Simulation
 from torchznn.clifford.impulses import Impulses
 from torchznn.clifford.lags import delay_bound, delay_shape
@@ -299,10 +300,11 @@ class CliffordHopfield(System):
             None if delay.vanishes or (equations.lag is None and equations.B is None) else delay,
         )
         kernel = None if equations.spread is None and equations.G is None else self.kernel
-        simulation = Simulation(equations, start, self.timescale, needed, kernel, self.impulses, times, settings)
+        simulation = Simulation(
+            Setup(equations, start, self.timescale, *needed, kernel, self.impulses), times, settings
+        )
 
         def finish(X: Tensor) -> Solution:
-            X = kernel.without_gradient(X) if isinstance(kernel, Kernel) else X
             solution = report(t[: len(X)], X, self.layout.shape_like(lead.shape), simulation.stats)
             return simulation.failures.mark(solution)
 
@@ -313,14 +315,12 @@ class CliffordHopfield(System):
             raise
 
     def _equations(self, state: Tensor, gains: Sequence[Tensor], delays: tuple[Delay, Delay]) -> Equations:
-        bounds = (self.activation, self.lipschitz), (self.delayed_activation, self.delayed_lipschitz)
         bare = Equations(
             self.layout,
             self.activation,
             self.activation if self.delayed_activation is None else self.delayed_activation,
             E=self.E,
             threshold=shared_threshold(self.weights(), self.neurons),
-            may_jump=tuple(function for function, bound in bounds if function is not None and bound is None),
         )
         return assemble(bare, self.weights(), gains, delays, state, self.kernel is not None)
 

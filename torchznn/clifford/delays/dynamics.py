@@ -5,38 +5,33 @@ import torch
 from torch import Tensor
 
 from torchznn.clifford.delays.convolution import Convolution
-from torchznn.clifford.delays.equations import Equations, Field, Readings
-from torchznn.clifford.delays.history import History, Reading, Span, Start
-from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
+from torchznn.clifford.delays.equations import Field, Readings
+from torchznn.clifford.delays.history import History, Reading, Span
+from torchznn.clifford.delays.kernels import ExponentialKernel
 from torchznn.clifford.delays.memory import ExponentialMemory
-from torchznn.clifford.delays.point_delay import Delay, Lookback
-from torchznn.clifford.timescale import TimeScale
+from torchznn.clifford.delays.point_delay import Lookback
+from torchznn.clifford.delays.setup import Setup
 from torchznn.core.ode.collocation.basis import Basis
 from torchznn.core.ode.flow import Settings
 
 # An activation's slope is taken over this share of the state's size.
 _NUDGE = 1e-3
+# The share of a delayed time that rounding can take.
 _ROUNDING = 2e-15
 
 
 class Dynamics:
-    """It gives the field on a panel or at a point, and records what the run then finds.
+    """It gives the field on a panel or at a point, and records what the run then finds. `basis` is on the host."""
 
-    A delay or a kernel that no term needs is None. `basis` is in float64 on the host.
-    """
-
-    def __init__(
-        self,
-        equations: Equations,
-        start: Start,
-        scale: TimeScale,
-        delays: tuple[Delay | None, Delay | None],
-        kernel: ExponentialKernel | Kernel | None,
-        basis: Basis,
-        settings: Settings,
-    ) -> None:
-        self.equations, self.start, self.delays, self.basis = equations, start, delays, basis
-        self.history = History(start, max((delay.reach for delay in delays if delay), default=0.0), basis)
+    def __init__(self, setup: Setup, basis: Basis, settings: Settings) -> None:
+        start, scale, kernel = setup.start, setup.past, setup.kernel
+        self.equations, self.start, self.delays, self.basis = (
+            setup.equations,
+            start,
+            (setup.leakage, setup.delay),
+            basis,
+        )
+        self.history = History(start, setup.reach, basis)
         self.memory: ExponentialMemory | Convolution | None = None
         self._mass, self._on_points = 1.0, bool(scale.min_graininess)
         if isinstance(kernel, ExponentialKernel):

@@ -45,8 +45,6 @@ class Equations:
     E: Signal | None = None
     #: That of the memristive weights, if there are any.
     threshold: Tensor | None = None
-    #: The activations that no Lipschitz bound declares continuous.
-    may_jump: tuple[Activation, ...] = ()
 
     @property
     def couplings(self) -> list[Coupling]:

@@ -41,6 +41,11 @@ def mix(weights: Tensor, values: Tensor) -> Tensor:
     return (weights @ values.flatten(1)).view(-1, *values.shape[1:])
 
 
+def within(basis: Basis, values: Tensor, places: np.ndarray) -> Tensor:
+    """A panel's polynomial at `places` from 0 to 1, given its `values` at the points."""
+    return mix(basis.weights(torch.from_numpy(places)).to(values), values)
+
+
 class Reading(NamedTuple):
     """Values at some times: what the past gives, plus `weights` on the nodes of the panel in hand if it is reached.
 
@@ -71,6 +76,8 @@ class Start:
         self.max_step = min(signal.max_step for signal in signals)
         #: Where the histories jump, where they jump or hold a pulse, and where they bend, once they are surveyed.
         self.jumps = self.marks = self.knots = np.empty(0)
+        #: How far back a history that varies is read.
+        self.earliest = t0
         self.state = self._evaluate(np.array([t0]))
 
     def __call__(self, times: np.ndarray) -> Tensor:

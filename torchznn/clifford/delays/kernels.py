@@ -14,7 +14,6 @@ from torchznn.clifford.ranges import has_ranges, ranges
 from torchznn.clifford.timescale import TimeScale
 from torchznn.core import quadrature
 from torchznn.core.errors import InputError
-from torchznn.core.guards import no_derivative_by
 from torchznn.core.modes import to_numpy
 from torchznn.core.results.base import Result
 from torchznn.core.signals.base import Signal
@@ -134,11 +133,10 @@ class Kernel:
             self._hints = np.union1d(self._hints, missed)
             self.table = KernelTable(self._signal, self._end, self.tolerance, self._hints)
 
-    def without_gradient(self, result: Tensor) -> Tensor:
-        """The same `result`, whose derivative by anything inside the kernel's function raises."""
-        lags = torch.from_numpy(self.table.edges[[0, len(self.table.edges) // 2]]).to(self._signal.device)
-        message = "A Kernel takes no gradients. Detach what it depends on, or use tz.ExponentialKernel."
-        return no_derivative_by(result, [self._signal.values(lags)], message)
+    def sample(self) -> Tensor:
+        """K at two lags, with whatever derivatives its function carries."""
+        lags = self.table.edges[[0, len(self.table.edges) // 2]]
+        return self._signal.values(torch.from_numpy(lags).to(self._signal.device))
 
     def _check_bound(self) -> None:
         if not has_ranges(self._bound):

@@ -2,31 +2,31 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from torchznn.clifford.delays.breakpoints import corners, kinks, seen_in_gaps
-from torchznn.clifford.delays.history import Start
+from torchznn.clifford.delays.breakpoints import branches_for, corners, kinks, seen_in_gaps
 from torchznn.clifford.delays.kernels import ExponentialKernel, Kernel
 from torchznn.clifford.delays.memory import horizon
 from torchznn.clifford.delays.point_delay import Delay
+from torchznn.clifford.delays.setup import Setup
 from torchznn.clifford.ranges import has_ranges
-from torchznn.clifford.timescale import TimeScale
+from torchznn.core.guards import is_differentiated
 from torchznn.core.ode.flow import Settings
 from torchznn.core.signals.survey import survey
 
 # The most delayed times that are computed at once.
 _BLOCK = 2**20
+# A switch is followed through the delays up to this derivative.
+_SWITCH_ORDERS = 3
 
 
-def survey_history(
-    start: Start, delays: list[Delay], kernel: ExponentialKernel | Kernel | None, scale: TimeScale, outputs: np.ndarray
-) -> None:
+def survey_history(setup: Setup, outputs: np.ndarray) -> None:
     """Mark the jumps and pulses of the histories, as far back as the run looks."""
+    start, delays, kernel, scale = setup.start, setup.delays, setup.kernel, setup.past
     if start.constant or scale.min_graininess:
         return
-    t0, reach, far = start.t0, max((delay.reach for delay in delays), default=0.0), 0.0
+    t0, reach, far = start.t0, setup.reach, 0.0
     if isinstance(kernel, ExponentialKernel):
         far = horizon(float(kernel.rate.detach()), scale.max_graininess)
     elif kernel is not None:
@@ -43,6 +43,7 @@ def survey_history(
             times = np.union1d([first, last], witnesses.clip(first, last))
             found = survey([signal], [trace] if (trace := signal.trace()) else [], times)
             jumps, marks, knots = [*jumps, *found.breakpoints], [*marks, *found.narrow], [*knots, *found.knots]
+    start.earliest = t0 - max(reach, far)
     start.jumps, start.marks, start.knots = np.array(jumps), np.array(jumps + marks), np.array(knots)
 
 
@@ -51,18 +52,10 @@ def _looked_at(delay: Delay, outputs: np.ndarray) -> np.ndarray:
     return np.concatenate([np.unique(t[:, None] - delay.lengths(t)) for t in blocks if len(t)])
 
 
-def panel_ends(
-    start: Start,
-    delays: list[Delay],
-    kernel: ExponentialKernel | Kernel | None,
-    scale: TimeScale,
-    impulses: np.ndarray,
-    last: float,
-    settings: Settings,
-    branches: Sequence[float],
-) -> np.ndarray:
-    """All that is known before the run from `start` to `last`. The `scale` reaches into the past."""
-    first, reach = start.t0, max((delay.reach for delay in delays), default=0.0)
+def panel_ends(setup: Setup, impulses: np.ndarray, last: float, settings: Settings) -> np.ndarray:
+    """All that is known before a run to the time `last`."""
+    start, delays, kernel, scale = setup.start, setup.delays, setup.kernel, setup.past
+    first, reach = start.t0, setup.reach
     middles, ends = seen_in_gaps(scale, first - reach, last)
     jumps = np.concatenate([start.marks[start.marks >= first - reach], impulses, middles])
     turns = np.concatenate([[first], settings.breakpoints, settings.narrow, ends, impulses])
@@ -71,4 +64,11 @@ def panel_ends(
     if isinstance(kernel, Kernel) and len(kernel.table.jumps):
         edges = np.unique(np.r_[first, *scale.pieces(first - kernel.table.reach, last)][:-1])
         turns = np.r_[turns, (np.r_[edges, jumps][:, None] + kernel.table.jumps).ravel()]
-    return kinks(delays, scale, first, last, [jumps, turns, bends], branches)
+    differentiated = is_differentiated(start.state) or any(delay.learned for delay in delays)
+    return kinks(delays, scale, first, last, [jumps, turns, bends], branches_for(settings.rtol, differentiated))
+
+
+def after_switch(setup: Setup, time: float, last: float, rtol: float, differentiated: bool) -> np.ndarray:
+    """The times at which the delays pass on a switch of the weights at `time`."""
+    branches = branches_for(rtol, differentiated)[:_SWITCH_ORDERS]
+    return kinks(setup.delays, setup.past, time, last, [np.empty(0), np.array([time])], branches)

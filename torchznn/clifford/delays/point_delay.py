@@ -114,4 +114,4 @@ class Delay:
             )
         if self.refusal:
             values = no_derivative(values, f"{self.refusal} Detach it, or use differences.")
-        return values.detach() - first_order_only(values, f"A network's {self.signal.name}")
+        return values.detach() - first_order_only(values, f"A run's {self.signal.name}", "Use differences of it.")

@@ -5,6 +5,8 @@ that both sides push towards the threshold slides along it, with the share of th
 A cell is one neuron of one copy of one member: cells are (T, copies, *batch, N).
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from torchznn.clifford.delays.coupling import actual, height, relative
 from torchznn.clifford.delays.damping import Step
 from torchznn.clifford.delays.equations import Field
-from torchznn.clifford.delays.history import mix
+from torchznn.clifford.delays.history import Span, mix
 from torchznn.clifford.shapes import Layout
 from torchznn.core.guards import first_order_only, is_differentiated
 from torchznn.core.modes import to_numpy
@@ -38,7 +40,9 @@ class Switches:
     def reset(self, X: Tensor) -> None:
         """Take the modes from the state alone, as after a gap or an impulse."""
         self.outside = self.height(X.detach()) > 0
-        self.sliding, self._arrived = torch.zeros_like(self.outside), False
+        self.sliding = torch.zeros_like(self.outside)
+        #: Whether the state has flowed since, so that a cell on its threshold got there at a time that can move.
+        self._arrived = False
         self._slots: list[Tensor] = []
 
     def share(self, cells: Tensor | None = None) -> Tensor:
@@ -67,7 +71,7 @@ class Switches:
         return base + relative(held[..., 0])
 
     @torch.no_grad()
-    def first_end(self, X: Tensor) -> float | None:
+    def _first_end(self, X: Tensor) -> float | None:
         """The place in (0, 1] of a panel at which the first mode ends, if any does."""
         height = self.height(X)
         room = torch.where(self.outside, height, -height)
@@ -88,6 +92,14 @@ class Switches:
             if lowest[first] > -self.slack / 2:
                 break
         return high if room.numel() else None
+
+    def cut(self, panel_span: Span, X: Tensor) -> Span:
+        """The part of a panel up to the first end of a mode."""
+        self._arrived, (start, stop) = True, panel_span
+        end = self._first_end(X)
+        if end is None or end == 1:
+            return panel_span
+        return Span(start, max(start + end * panel_span.width, math.nextafter(start, stop)))
 
     def near(self, X: Tensor) -> Tensor:
         """The cells that are on their thresholds."""
@@ -117,10 +129,6 @@ class Switches:
             X = self._moved_by_switch(field, X, old, before, changed & ~before[1])
         return X, bool(changed.any())
 
-    def moved(self) -> None:
-        """Note that the state has flowed since the last reset."""
-        self._arrived = True
-
     def _set(self, outside: Tensor, sliding: Tensor, X: Tensor) -> None:
         self.outside, self.sliding, self._slots = outside, sliding, _slots(sliding, X)
 
@@ -136,7 +144,7 @@ class Switches:
                 gain = actual(self.rate(field, X) - old)
             X = X + relative(gain * (earlier * slot).sum(-1, keepdim=True))
         self._set(*after, X)
-        return first_order_only(X, "A switch of a memristive weight")
+        return first_order_only(X, "A switch of a memristive weight", "Use differences of it.")
 
 
 def _slots(cells: Tensor, like: Tensor) -> list[Tensor]:

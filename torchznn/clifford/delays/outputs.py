@@ -1,0 +1,32 @@
+"""The states at the output times, filled in as a run passes them."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from torchznn.clifford.delays.history import Span, within
+from torchznn.core.ode.collocation.basis import Basis
+from torchznn.core.tensors import Rows
+
+# The most numbers that are interpolated at once.
+_BLOCK = 2**20
+
+
+class Outputs(Rows):
+    """One row for each of the increasing `times`."""
+
+    def __init__(self, times: np.ndarray, basis: Basis) -> None:
+        super().__init__(len(times))
+        self.times, self.basis = times, basis
+
+    def add_point(self, time: float, X: Tensor) -> None:
+        while self.filled < len(self.times) and self.times[self.filled] <= time:
+            self.add(X)
+
+    def add_panel(self, span: Span, X: Tensor) -> None:
+        """The outputs before the end of a panel; one at its end belongs to what follows, such as an impulse."""
+        places = (self.times[self.filled : self.times.searchsorted(span.stop)] - span.start) / span.width
+        rows = math.ceil(_BLOCK * len(X) / X.numel())
+        for first in range(0, len(places), rows):
+            self.add(within(self.basis, X, places[first : first + rows]))
