@@ -289,7 +289,7 @@ class Law(nn.Module):
         gains = None if self.adaptive else self.gains(t, dtype)
         if self.noise is None:
             return Moment(t, gains, None)
-        values = cast(self.noise.values(t), dtype)
+        values = cast(self.noise.values(t), dtype).to(t.device)
         if not is_pure():
             self.noise.require_finite(t, values)
         if len(error_shape) != 2:
