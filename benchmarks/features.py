@@ -131,13 +131,13 @@ def fit(size: int, device: torch.device) -> Work:
 
 @feature("A model's simulate", "samples", 10_000)
 def simulate(size: int, device: torch.device) -> Work:
-    data, model = log(size, device), tz.fit(log(500, device), members=1, progress=False)
+    data, model = log(size, device), tz.fit(log(500, device), tz.ETUNI, members=1, progress=False)
     return lambda: model.simulate(data.y[: model.history], data.u)
 
 
 @feature("closed_loop, 50 steps with bounds", "horizon", 15)
 def control(size: int, device: torch.device) -> Work:
-    model = tz.fit(log(500, device), members=1, progress=False)
+    model = tz.fit(log(500, device), tz.ETUNI, members=1, progress=False)
     mpc = tz.PredictiveController(model, horizon=size, move_weight=0.01, bounds=(-1, 1), rate_bounds=(-0.3, 0.3))
     return lambda: tz.closed_loop(model, mpc, [0.0], torch.full((51, 1), 0.5, device=device).double())
 
