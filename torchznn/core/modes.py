@@ -89,11 +89,6 @@ def constant(values: np.ndarray, dtype: torch.dtype, device: torch.device) -> Te
         return torch.tensor(values, dtype=dtype, device=device)
 
 
-def is_differentiated(value: Tensor) -> bool:
-    """Whether a derivative by this tensor is being taken, in either mode."""
-    return (value.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(value).tangent is not None
-
-
 def is_transformed(value: Tensor) -> bool:
     """Whether a tensor belongs to a transform or carries a tangent, so that nothing made from it may be cached."""
     return torch.func.debug_unwrap(value) is not value or forward_ad.unpack_dual(value).tangent is not None

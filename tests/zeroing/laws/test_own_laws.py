@@ -98,7 +98,7 @@ def test_a_finite_time_law_with_a_state(F):
         ("proportional and integral", True, True),
         ("no states", True, False),
         ("ball", False, False),
-        ("math", False, True),
+        ("math", False, False),
         ("branches", False, False),
         ("activated integral", True, False),
         ("harmonic", True, True),
@@ -139,6 +139,26 @@ def test_every_network_takes_a_law(network, problem, coupled):
     )
     assert (ours.y - standard.y).abs().max() < 1e-6
     assert ours.states.keys() == standard.states.keys()
+
+
+def test_a_law_that_turns_nonlinear_later():
+    def law(t, E):
+        return -E if t < 0.5 else -E - E**3
+
+    sol = tz.solve(tz.ZNN(PROBLEM, law=Custom(law)), START, T)
+    assert (errors(sol) - by_scipy(lambda t, E: [law(t, E)], 0, lambda t: 0)).abs().max() < 1e-6
+
+
+def test_a_module_in_float32_is_a_law_that_learns():
+    class Mixing(torch.nn.Linear):
+        def forward(self, t, E):
+            return -3 * E + super().forward(E).tanh()
+
+    module = Mixing(2, 2, bias=False)
+    weight = module.weight.detach().double().numpy()
+    sol = tz.solve(tz.ZNN(PROBLEM, law=Custom(module)), START, T)
+    assert (errors(sol) - by_scipy(lambda t, E: [-3 * E + np.tanh(E @ weight.T)], 0, lambda t: 0)).abs().max() < 1e-6
+    assert torch.autograd.grad(sol.residual.sum(), module.weight)[0].abs().min() > 0
 
 
 def test_a_vector_error_reaches_the_law_as_a_vector():
@@ -203,6 +223,19 @@ def test_an_activation_that_has_learnt_its_way_out_of_range_is_refused():
     model.law.activation.r.data.fill_(1.2)
     with pytest.raises(tz.InputError, match="between 0 and 1"):
         tz.solve(model, START, T)
+
+
+def test_learnable_numbers_print():
+    half = torch.nn.Parameter(torch.tensor(0.5))
+    assert "gain=0.5" in repr(tz.Law(half))
+    assert "r=0.5" in repr(ActivatedIntegral(half, activation=tz.activations.SignPower(half)))
+
+
+@pytest.mark.parametrize("frequencies", [[2.0], [0.0], [0.0, 2.0], [2.0, 5.0]])
+def test_the_default_weights_remove_the_noise_quickly(frequencies):
+    noise = " + ".join(f"cos({omega}*t)" for omega in frequencies)
+    model = tz.ZNN(PROBLEM, law=Harmonic(10.0, frequencies), noise=noise)
+    assert tz.solve(model, START, [0.0, 14.0]).residual[-1] < 1e-4
 
 
 def test_networks_share_a_law_but_not_their_noise():

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from torchznn.core.derivatives import difference_rate, time_scale
 from torchznn.core.errors import InputError, OutsideSamples, TorchZNNError
-from torchznn.core.modes import is_differentiated, no_autocast
+from torchznn.core.guards import is_differentiated
+from torchznn.core.modes import no_autocast
 from torchznn.core.signals.base import Signal, signals_called, values_of
 from torchznn.core.tensors import as_tensor, cast, holds_tensor, own_dtype
 

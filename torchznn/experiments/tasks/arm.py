@@ -135,7 +135,7 @@ def compare_networks(config: ComparisonSettings, run: Run) -> Metrics:
         run.save(name, motion)
         if not metrics:
             run.figure(name, motion.plot())
-        run.curve(f"error/{name}", motion.error)
+        run.curve(f"error/{name}", motion.error, motion.t)
         metrics[f"{name}_error"] = motion.error.max().item()
     paths.plot(*path(t).reshape(len(t), -1)[:, :2].T.cpu(), "k:", linewidth=1, label="path")
     paths.set(xlabel="x (m)", ylabel="y (m)", title="Where the end goes", aspect="equal")
@@ -183,7 +183,7 @@ def follow(config: FollowSettings, run: Run) -> Metrics:
     run.save("motion", motion)
     run.figure("motion", motion.plot())
     metrics: Metrics = {"error": motion.error.max().item()}
-    run.curve("error/tracking", motion.error)
+    run.curve("error/tracking", motion.error, motion.t)
     if motion.rotation_error is not None:
         metrics["rotation_error"] = motion.rotation_error.max().item()
         run.curve("error/rotation", motion.rotation_error)

@@ -63,7 +63,7 @@ def synchronize(config: SynchronizationSettings, run: Run) -> Metrics:
         solution = solve(pair, pasts, t, rtol=config.rtol, atol=config.atol, progress=progress)
     error = cast(torch.Tensor, solution.residual)
     run.save("solution", solution)
-    run.curve("error/residual", error)
+    run.curve("error/residual", error, solution.t)
     run.figure("error_components", _components(solution, network.algebra.blades))
     metrics: Metrics = {
         "initial_error": error[0].max().item(),

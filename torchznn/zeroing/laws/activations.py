@@ -86,7 +86,7 @@ class Activation(nn.Module):
 
     def extra_repr(self) -> str:
         numbers = {name: value for name, value in vars(self).items() if type(value) in (int, float)}
-        numbers |= {name: getattr(self, name) for name in self._ranges}
+        numbers |= {name: torch.as_tensor(getattr(self, name), dtype=torch.float64).item() for name in self._ranges}
         return ", ".join(f"{name}={value:g}" for name, value in numbers.items())
 
 

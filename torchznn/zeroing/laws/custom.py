@@ -12,7 +12,7 @@ from torchznn.core.boundary_layer import Layer, boundary_layer
 from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.signals.function import FullPrecision, mode_matters
-from torchznn.core.tensors import as_tensor, broadcast_batches, count, keep
+from torchznn.core.tensors import as_tensor, broadcast_batches, cast, count, keep
 from torchznn.zeroing.laws.inspection import Inspection, draws_random_numbers, rounded
 from torchznn.zeroing.laws.law import Drive, Law
 
@@ -81,6 +81,10 @@ class Custom(Law):
         return self._separable
 
     @property
+    def kinks_at_zero(self) -> bool:
+        return self.steep and self._affine_in_states
+
+    @property
     def shares_constants(self) -> bool:
         return not any(value.ndim for value in self._values().values())
 
@@ -96,16 +100,25 @@ class Custom(Law):
         return {name: getattr(self if name == "gain" else self.coefficients, name) for name in self._parameter_names}
 
     def activate(self, e: Tensor) -> Tensor:
-        """The F with which a law without states or time is the standard one."""
+        """−E' over the gain while the time and the states are zero: the F of a law that has neither."""
         with boundary_layer(None):
-            return -self._call(e.new_zeros(()), [e], self._like(e))[0] / self.gain.to(e)
+            states = [e, *(torch.zeros_like(e) for _ in range(self.order))]
+            return -self._call(e.new_zeros(()), states, self._like(e))[0] / self.gain.to(e)
 
     def _like(self, error: Tensor) -> dict[str, Tensor]:
         return {name: value.to(error.real) for name, value in self._values().items()}
 
+    def _function(self, t: Tensor, states: Sequence[Tensor], parameters: Mapping[str, Tensor]) -> Any:
+        """The user's function; a module's weights take the precision of the error."""
+        if isinstance(self.function, nn.Module):
+            weights = self.function.named_parameters()
+            if own := {name: cast(x, t.dtype) for name, x in weights if x.ndim and x.dtype.to_real() != t.dtype}:
+                return torch.func.functional_call(self.function, own, (t, *states), dict(parameters))
+        return self.function(t, *states, **parameters)
+
     def _call(self, t: Tensor, states: Sequence[Tensor], parameters: Mapping[str, Tensor]) -> list[Tensor]:
         with FullPrecision() if self._widen else contextlib.nullcontext():
-            result = self.function(t, *states, **parameters)
+            result = self._function(t, states, parameters)
         rates = list(result) if isinstance(result, tuple | list) else [result]
         if len(rates) != len(states):
             wanted = ", ".join(f"{name}'" for name in ("E", *self.state_names))
@@ -170,18 +183,25 @@ class Custom(Law):
             self.gain = self.gain.new_tensor(pace if pace > 0 else 1.0)
         # Real numbers show whether the law is elementwise; one that needs complex ones is not.
         real = [state.real.clone() for state in states]
-        inspection = Inspection(t, real, list(parameters.values()))
-        try:
-            with FullPrecision() if self._widen else contextlib.nullcontext(), boundary_layer(Layer(0.0)), inspection:
-                self.function(t, *real, **parameters)
-        except (RuntimeError, TypeError):
-            inspection.elementwise = inspection.affine = False
+        inspection = self._watched(Inspection(t, real, list(parameters.values())), t, real, parameters)
+        error_fixed = Inspection(t, real[1:], [real[0], *parameters.values()])
+        self._affine_in_states = self._watched(error_fixed, t, real, parameters).affine
         self.affine, self._timed, self._kinked = inspection.affine, inspection.timed, inspection.kinked
         # The first of these that torch.vmap allows: all at once, one time after another, one member after another.
         self._looped = next(
             (looped for looped in (0, 1) if self._maps(t, states, parameters, None if looped else 0)), 2
         )
         self.elementwise = inspection.elementwise
+
+    def _watched(
+        self, inspection: Inspection, t: Tensor, states: list[Tensor], parameters: dict[str, Tensor]
+    ) -> Inspection:
+        try:
+            with FullPrecision() if self._widen else contextlib.nullcontext(), boundary_layer(Layer(0.0)), inspection:
+                self._function(t, states, parameters)
+        except (RuntimeError, TypeError):
+            inspection.elementwise = inspection.affine = False
+        return inspection
 
     def _maps(self, t: Tensor, states: list[Tensor], parameters: dict[str, Tensor], time_dim: int | None) -> bool:
         twice = [state.expand(2, *state.shape) for state in states]
@@ -240,7 +260,7 @@ class Custom(Law):
         ]
 
     def extra_repr(self) -> str:
-        numbers = [f"{name}={value:g}" for name, value in self._values().items() if not value.ndim]
+        numbers = [f"{name}={value.item():g}" for name, value in self._values().items() if not value.ndim]
         return ", ".join([f"states={list(self.state_names)}", *numbers])
 
 

@@ -73,7 +73,8 @@ class Inspection(TorchFunctionMode):
             degree = max(degrees)
         else:
             degree = sum(degrees) if name in _PRODUCTS else math.inf
-        self.affine &= degree <= 1
+        # A number or a truth value may choose a branch that this call does not see.
+        self.affine &= degree <= 1 and isinstance(result, Tensor | tuple | list)
         for part in result if isinstance(result, tuple | list) else [result]:
             if isinstance(part, Tensor):
                 self._degrees[id(part)] = part, degree

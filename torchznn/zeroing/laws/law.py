@@ -149,6 +149,11 @@ class Law(nn.Module):
         return True
 
     @property
+    def kinks_at_zero(self) -> bool:
+        """Whether the law is steep where E is zero, and affine in its own states."""
+        return self.steep
+
+    @property
     def shares_constants(self) -> bool:
         """Whether the members of a batch differ at most in their gain and their noise."""
         return self.integral_gain.ndim == self.double_integral_gain.ndim == 0
@@ -313,7 +318,7 @@ class Law(nn.Module):
             "integral_gain": self.integral_gain,
             "double_integral_gain": self.double_integral_gain,
         }
-        return ", ".join(f"{k}={v:g}" for k, v in gains.items() if isinstance(v, Tensor) and v.ndim == 0 and v)
+        return ", ".join(f"{k}={v.item():g}" for k, v in gains.items() if isinstance(v, Tensor) and v.ndim == 0 and v)
 
 
 def chosen_law(law: Any, gain: Any, activation: Any, integral_gain: Any, double_integral_gain: Any) -> Law:

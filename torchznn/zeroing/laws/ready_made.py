@@ -1,8 +1,10 @@
 """The other laws that the field uses most."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -89,7 +91,7 @@ class Harmonic(_Named):
     Args:
         gain: γ; a number, a batch of them or an `nn.Parameter`.
         frequencies: the angular frequencies ωₖ of the noise; 2 for sin(2t), and 0 for a constant.
-        weights: μₖ, one for all or one for each. By default they are near those that settle fastest.
+        weights: μₖ, one for all or one for each. By default they are searched for the fastest slowest mode.
 
     >>> law = tz.laws.Harmonic(gain=10.0, frequencies=[2.0])
     >>> model = tz.ZNN(tz.Inverse([["2 + sin(t)"]]), law=law, noise="sin(2*t)")
@@ -102,8 +104,7 @@ class Harmonic(_Named):
         rate = as_tensor(gain, "gain", real=True).detach()
         require_gain(rate, "gain", zero=False)
         if weights is None:
-            plain = [as_tensor(omega, "frequencies", real=True).detach().abs().to(rate.device) for omega in omegas]
-            weights = [torch.where(w > 0, 1.2 * rate * w + w * w, rate * rate / 4) / len(plain) for w in plain]
+            weights = _fastest_weights(rate, omegas)
         mus = _listed(weights, "weights")
         if len(mus) not in (1, len(omegas)):
             raise InputError(f"There are {len(omegas)} frequencies, but {len(mus)} weights. Give one, or one for each.")
@@ -111,6 +112,35 @@ class Harmonic(_Named):
         parameters |= {f"weight{k + 1}": mus[k % len(mus)] for k in range(len(omegas))}
         states = [f"{name}{k}" for k in range(1, len(omegas) + 1) for name in "zw"]
         super().__init__(_Oscillators(), states, gain, **parameters)
+
+
+def _fastest_weights(gain: Tensor, frequencies: list[Any]) -> list[Tensor]:
+    plain = [as_tensor(omega, "frequencies", real=True).detach().to(gain.device) for omega in frequencies]
+    gain, *omegas = torch.broadcast_tensors(gain, *plain)
+    ratios = (torch.stack(omegas, -1).double() / gain[..., None]).reshape(-1, len(omegas)).tolist()
+    weights = gain.new_tensor([_weights_at_unit_gain(tuple(row)) for row in ratios]).view(*gain.shape, -1)
+    return list((weights * gain[..., None] ** 2).unbind(-1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _weights_at_unit_gain(frequencies: tuple[float, ...]) -> list[float]:
+    from scipy.optimize import minimize
+
+    omegas, count = np.abs(frequencies), len(frequencies)
+    z, w = 1 + np.arange(count), 1 + count + np.arange(count)
+    matrix = np.zeros((1 + 2 * count, 1 + 2 * count))
+    matrix[0, 0], matrix[z, 0], matrix[z, w], matrix[w, z] = -1, 1, -(omegas**2), 1
+    # At the frequency 0, w does not act back.
+    matrix[w, w] = -1.0 * (omegas == 0)
+
+    def slowest(logarithms: np.ndarray) -> float:
+        matrix[0, z] = -np.exp(logarithms.clip(-50, 50))
+        return float(np.linalg.eigvals(matrix).real.max())
+
+    guess = np.where(omegas > 0, omegas + omegas**2, 0.25 if count == 1 else omegas.mean() / 2 + 1e-9) / count
+    simplex = np.log(guess) + np.vstack([np.zeros(count), np.eye(count)])
+    options: Any = {"initial_simplex": simplex, "xatol": 1e-2, "fatol": np.inf}
+    return list(np.exp(minimize(slowest, simplex[0], method="Nelder-Mead", options=options).x.clip(-50, 50)))
 
 
 def _listed(values: Any, name: str) -> list[Any]:

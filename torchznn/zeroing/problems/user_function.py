@@ -11,9 +11,10 @@ from torch import Tensor
 
 from torchznn.core.derivatives import difference_rate, exact_jets, has_other_leaves
 from torchznn.core.errors import InputError, TorchZNNError
+from torchznn.core.guards import is_differentiated
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import identity
-from torchznn.core.modes import in_forward_mode, is_differentiated, transforming
+from torchznn.core.modes import in_forward_mode, transforming
 from torchznn.core.signals.function import FullPrecision, devices, mode_matters, probe_times
 from torchznn.core.tensors import as_tensor, own_dtype
 from torchznn.zeroing.problems.base import matrix_shape

@@ -87,7 +87,7 @@ class Study(Result, kind="zeroing.study"):
         for row, name in enumerate(self.models):
             if models is not None and name not in models:
                 continue
-            errors = self.errors[row][column].nan_to_num(math.nan, math.nan).clamp(self._bottom(), 1e150)
+            errors = self.errors[row][column].nan_to_num(math.nan, math.nan).clamp(self._bottom() / 100, 1e150)
             least, median, largest = errors.nanquantile(errors.new_tensor([0, 0.5, 1]), 1).numpy()
             style = line_style(row)
             axes.semilogy(t, median, label=plain(name), **style)
@@ -96,13 +96,15 @@ class Study(Result, kind="zeroing.study"):
         axes.set_xlim(t[0], t[-1])
         # A model that diverges must not flatten the others.
         first = max(float(row[column][0].nan_to_num(0, 0).max()) for row in self.errors)
+        axes.autoscale(axis="y")
         low, high = axes.get_ylim()
-        if high > (ceiling := _GROWTH * max(first, self.threshold)) > low:
-            axes.set_ylim(low, ceiling)
+        bottom, ceiling = max(low, self._bottom()), min(high, _GROWTH * max(first, self.threshold))
+        if bottom < ceiling:
+            axes.set_ylim(bottom, ceiling)
         axes.minorticks_off()
 
     def _bottom(self) -> float:
-        """Where errors are drawn that are smaller than any solver's floor here, or exactly zero."""
+        """Where the axis ends: below every solver's floor here, so that smaller errors leave the picture."""
         floors = self.figures["floor"]
         return float(floors[floors > 0].min()) / 100 if (floors > 0).any() else 1e-16
 

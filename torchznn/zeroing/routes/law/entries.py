@@ -49,14 +49,14 @@ class _Entry(SmallSystem):
         return rates[0], (rates[1:] - rates[0]).movedim(0, -1) / steps[..., None, :]
 
     def switch(self, y: Tensor) -> Tensor | None:
-        return self.run.law.activate(y[..., 0]) if self.run.law.steep and self.run.law.activates else None
+        return self.run.law.activate(y[..., 0]) if self.run.law.kinks_at_zero else None
 
     def step(
         self, inputs: Tensor, y: Tensor, correction: Tensor, linear: tuple[Tensor, Tensor], inertia: Tensor
     ) -> Tensor:
         """Newton's method circles around the zero of a root. So it runs on G = inertia·e + γF(e), taken as a power."""
         plain = y + correction
-        if not (self.run.law.steep and self.run.law.activates):
+        if not self.run.law.kinks_at_zero:
             return plain
         error, rate, slope = y[..., :1], linear[0][..., :1], linear[1][..., 0, :1]
         at_zero = inputs[..., 2:]
