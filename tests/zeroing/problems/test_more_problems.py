@@ -76,6 +76,16 @@ def test_gnn_descends_the_violation_alone(inside):
     assert sol.y[-1, :, 0].tolist() == pytest.approx([1 + 2 * math.exp(-2), 0.5])
 
 
+@pytest.mark.parametrize("start", [[3.0, 4.0], [-3.0, 4.0]])
+def test_an_inequality_as_an_error_function_says_why_not(start):
+    rows, bounds = (
+        tz.as_signal([["sin(3*t)", "cos(3*t)"], ["-cos(3*t)", "sin(3*t)"]]),
+        tz.as_signal(["cos(3*t) + 1", "sin(3*t) + 1"]),
+    )
+    with pytest.raises(tz.SolverError, match="changes rank"):
+        tz.solve(tz.ZNN(tz.Equation(lambda t, x: torch.relu(rows(t) @ x - bounds(t)), 2)), start, [0.0, 10.0])
+
+
 def program(start=None):
     return tz.Minimize(
         lambda t, x: (x[0] - 2 * math.sin(1) * torch.sin(t)) ** 2 + x[1].exp() + (x[2] - 1) ** 4 + x[2] ** 2,

@@ -372,6 +372,8 @@ class Drive:
     state_rates: Sequence[Tensor] = ()
     #: The last Jacobian inverted for an error whose solutions form branches.
     jacobian: Tensor | None = None
+    #: For which members the last Jacobian was seen not to have the rank that it had at the start.
+    rank_changed: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.gain = self.moment.gain

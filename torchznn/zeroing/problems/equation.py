@@ -23,6 +23,8 @@ from torchznn.zeroing.problems.unknowns import OfOneVector, Unknowns, checked_sh
 from torchznn.zeroing.problems.user_function import UserFunction
 
 MAX_UNKNOWNS = 4096
+# What a Jacobian may be off by without having another rank: if it comes from differences, and if it is exact.
+_JACOBIAN_NOISE = (1e-8, 1e-12)
 
 
 def _each_member(t: Tensor, y: Tensor) -> Tensor:
@@ -93,14 +95,16 @@ class _Implicit(ErrorFunction):
         push = as_real(drive(error) - drift).reshape(*jacobian.shape[:-1], 1)
         if self.regular and jacobian.shape[-2] == jacobian.shape[-1]:
             drive.jacobian = jacobian
-            # Under nested transforms the derivatives of linalg.solve are wrong.
-            rate = (
-                torch.linalg.inv_ex(jacobian).inverse @ push
-                if is_pure()
-                else torch.linalg.solve_ex(jacobian, push).result
-            )
+            if is_pure():
+                # Under nested transforms the derivatives of linalg.solve are wrong.
+                rate = torch.linalg.inv_ex(jacobian).inverse @ push
+            else:
+                rate, failed = torch.linalg.solve_ex(jacobian, push)
+                drive.rank_changed = failed > 0
         else:
-            rate = Factor(jacobian, self.rank).pinv @ push
+            deficient = self.rank is not None and self.rank < min(jacobian.shape[-2:])
+            factor = Factor(jacobian, self.rank, _JACOBIAN_NOISE[bool(self.problem.error.visible)] * deficient)
+            rate, drive.rank_changed = factor.pinv @ push, factor.log_volume.isnan() if deficient else None
         return from_real(rate.reshape(as_real(y).shape), y)
 
     def invertible(self, c: Coefficients, states: States) -> bool:

@@ -19,6 +19,13 @@ from torchznn.zeroing.error_functions.base import BRANCH_ENDS, States
 from torchznn.zeroing.error_functions.coefficients import Coefficients
 from torchznn.zeroing.laws.law import Drive, Moment, layer_width, newton_slopes
 
+# A state whose trial steps meet another rank this often creeps along the place where it changes.
+_MOST_ENCOUNTERS = 200
+_RANK_CHANGES = (
+    "the Jacobian of the error function changes rank there, as that of max(0, Ax − b) does on a boundary, so the "
+    "network has no field. Use tz.Inequality or slack variables for an inequality, and GNN for anything else."
+)
+
 
 class NetworkFrame(NamedTuple):
     """All of a network's field that depends on time alone."""
@@ -41,6 +48,9 @@ class NetworkFlow(Flow):
         self.settled: dict[str, Tensor] = {}
         self._jacobian: Tensor | None = None
         self._orientation: Tensor | None = None
+        self._rank_changed: Tensor | None = None
+        #: How often each member's trial steps have met another rank; None until an adaptive method starts.
+        self._encounters: Any = None
         self._moving = any(function.zeroing for function in self.error_functions)
         self._latches = self.law.steep and self.law.pure and self._moving
 
@@ -72,14 +82,16 @@ class NetworkFlow(Flow):
             )
             rates[function.name] = function.rate(own, states, rates, drive)
             rates.update(zip(names, drive.state_rates, strict=True))
-        self._jacobian = drive.jacobian
+        self._jacobian, self._rank_changed = drive.jacobian, drive.rank_changed
+        if self._encounters is not None and drive.rank_changed is not None:
+            self._encounters = self._encounters + drive.rank_changed.long()
         return rates
 
     def _rate(self, frame: Any, y: Tensor, slopes: str = "exact") -> Tensor:
         return self.assembly.pack(self.rates(frame, self.assembly.unpack(y), slopes))
 
     def restart(self, t: float, y: Tensor) -> None:
-        self.settled, self._orientation = {}, None
+        self.settled, self._orientation, self._encounters = {}, None, 0
         if self.law.steep and self.settings:
             # The layer is a tolerance on the state, so it narrows where the error responds weakly to that.
             nudge = 1e-3 * float(y.detach().abs().max()) + 1e-6
@@ -99,6 +111,13 @@ class NetworkFlow(Flow):
         return 15 / (floor * slope * float(self.law.gain.min())) if slope > 0 else math.inf
 
     def accept(self, step: Step) -> bool:
+        if (changed := self._rank_changed) is not None and self._encounters is not None:
+            changed = changed | (self._encounters > _MOST_ENCOUNTERS)
+            changed = changed if self.frozen is None else changed & ~self.frozen
+            if changed.any():
+                raise SolverError(
+                    f"Stopped at t = {step.start:.6g}: {_RANK_CHANGES}", step.start, members=indices(changed)
+                )
         if self._jacobian is not None:
             before, self._orientation = self._orientation, torch.linalg.slogdet(self._jacobian.detach()).sign
             flipped = None if before is None else before != self._orientation
