@@ -265,6 +265,10 @@ def test_feedthrough_is_chosen_by_the_evidence_and_shown(first):
     assert mpc.feedthrough is bool(first) and f"feedthrough={bool(first)}" in repr(mpc)
     mpc.step([0.0], [0.1])
     assert "times the model's error" in mpc.tuning.evidence
+    # The checkpoint of an unfinished fit has a report without errors.
+    model.report.rmse.clear()
+    mpc.reset()
+    assert mpc.step([0.0], [0.1]).converged and "not known" in mpc.tuning.evidence
 
 
 def stored_and_restored(mpc, how):

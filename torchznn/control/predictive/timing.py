@@ -15,6 +15,8 @@ from torchznn.learning.models.stepper import Stepper
 _SIGNIFICANT = 2.0
 # and this share of what follows a sample later. The step response of a third-order lag begins with a seventh.
 _LEAST_SHARE = 0.05
+# Where the error of a fitted model is not known, the share must be this large.
+_PLAIN_SHARE = 0.2
 
 
 class Timing(NamedTuple):
@@ -29,8 +31,18 @@ def timing_of(model: Stepper, given: bool | None, y: Tensor, u: Tensor) -> Timin
         return Timing(given, "It was given.")
     if timing := timing_in_range(model):
         return timing
-    at_once = bool(_pulse_response(model, y, u)[0].any())
-    return Timing(at_once, f"In the model, u[k] {'moves' if at_once else 'does not move'} y[k].")
+    first, second = _pulse_response(model, y, u)
+    if model.report is None:
+        at_once = bool(first.any())
+        return Timing(at_once, f"In the model, u[k] {'moves' if at_once else 'does not move'} y[k].")
+    share = float((first / second).nan_to_num(0.0).max())
+    evidence = f"The model's error is not known, and u[k] moves y[k] by {share:.2g} of what it adds a row later."
+    return Timing(share > _PLAIN_SHARE, evidence)
+
+
+def training_error(model: Stepper) -> Tensor | None:
+    """The free run's RMSE (ny,) on the training data. The checkpoint of an unfinished fit has none."""
+    return None if model.report is None else model.report.rmse.get("training")
 
 
 def _by_structure(model: Stepper) -> Timing | None:
@@ -43,15 +55,15 @@ def _by_structure(model: Stepper) -> Timing | None:
 
 @torch.no_grad()
 def timing_in_range(model: Stepper) -> Timing | None:
-    """What the model tells by itself, or None if it was not fitted."""
+    """What the model tells by itself, or None if no fit has measured its error."""
     if timing := _by_structure(model):
         return timing
-    if model.report is None or model.input_range is None or not model.input_range.isfinite().all():
+    errors = training_error(model)
+    if errors is None or model.input_range is None or not model.input_range.isfinite().all():
         return None
     middle = model.input_range.mean(0)
     first, second = _pulse_response(model, model.typical_output(middle), middle)
-    errors = model.report.rmse["training"].to(first)
-    significance = (first * model.input_range.diff(dim=0) / errors[:, None]).nan_to_num(0.0)
+    significance = (first * model.input_range.diff(dim=0) / errors.to(first)[:, None]).nan_to_num(0.0)
     share = (first / second).nan_to_num(0.0)
     strength = torch.minimum(significance / _SIGNIFICANT, share / _LEAST_SHARE)
     i, j = divmod(int(strength.argmax()), model.inputs)

@@ -11,6 +11,7 @@ from torchznn.control.predictive.optimizer.cost import Objective
 from torchznn.control.predictive.optimizer.shooting import Dynamics
 from torchznn.control.predictive.results import ControlWarning
 from torchznn.control.predictive.scales import training_range
+from torchznn.control.predictive.timing import training_error
 from torchznn.learning.models.training_range import RANGE_MARGIN, RangeWarning
 
 #: The subject that stands for all.
@@ -36,8 +37,8 @@ class Watch:
         whole = xp.asarray(np.isin(np.arange(len(low)), turning)) & (high - low + 2 * margin >= math.tau)
         margin = xp.where(whole, math.inf, margin)
         self._low, self._high = low - margin, high + margin
-        errors = np.zeros(1) if model.report is None else model.report.rmse["training"]
-        self._noise = _NOISE_DEVIATIONS * xp.fmax(xp.asarray(errors), 0.0)
+        errors = training_error(model)
+        self._noise = xp.zeros(1) if errors is None else _NOISE_DEVIATIONS * xp.fmax(xp.asarray(errors), 0.0)
         self._trained = xp.some(xp.isfinite(self._low))
 
     def training_range(self, u: Array, y: Array) -> None:
