@@ -126,3 +126,11 @@ def test_a_network_by_a_moving_kink_and_by_a_step_of_no_height(method):
     else:
         with pytest.raises(tz.InputError, match="jumps"):
             y.backward()
+
+
+def test_a_fresh_relu_network_takes_no_more_steps_for_its_gradient():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(3, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+    torch.nn.init.zeros_(net[0].bias)
+    field = lambda t, y: net(torch.cat([y, t.expand(len(y), 1).to(y)], 1))  # noqa: E731
+    assert tz.solve(field, torch.randn(64, 2), 2 * T).stats["steps"] < 100

@@ -286,6 +286,8 @@ class _Run:
             cause = f"the budget of {pace.budget:,} steps is spent"
         elif pace.hopeless:
             cause = f"steps of {pace.step:.1e} cannot reach the end within {pace.budget:,} steps"
+        elif pace.chatters:
+            cause = f"every other step fails, and at {pace.step:.1e} a step the run would take much of max_steps"
         else:
             return
         errors = np.broadcast_to(pace.errors, self.y.shape[: self.flow.batch_dims])

@@ -1,5 +1,6 @@
 """Judging an adaptive run as it goes: whether it will reach its end, and what has made its step collapse."""
 
+import collections
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,12 @@ _WINDOW_STEPS = 20
 # and with a pace that varies by less than the third number. One that keeps falling is a transient or a pole.
 _HOPELESS = ((3.0, 5, 30.0), (1.2, 12, 1e3), (1.2, 40, math.inf))
 _GAINING = 1.5
+# Chatter shows sooner: in so many steps in a row, this share is rejected, and the second half gets about as far.
+_CHATTER_STEPS = 400
+_CHATTER_REJECTIONS = 0.48
+_CHATTER_SPREAD = 30
+# It may take this share of the budget that is left.
+_CHATTER_BUDGET = 0.2
 # The members' errors are compared over this many steps before the budget ends.
 _LAST_STEPS = 32
 # A member whose error is this share of the worst needs steps nearly as short.
@@ -78,6 +85,8 @@ class Pace:
         self.rejections = 0.0
         self.errors: Any = 0.0
         self._needs: list[float] = []
+        self._recent: collections.deque[tuple[float, bool]] = collections.deque(maxlen=_CHATTER_STEPS)
+        self._chatter = 0
         self._open(start, 0)
 
     def _open(self, now: float, evaluations: int) -> None:
@@ -86,7 +95,7 @@ class Pace:
 
     @property
     def in_doubt(self) -> bool:
-        return bool(self._needs) or self.budget - self.spent <= _LAST_STEPS
+        return bool(self._needs or self._chatter) or self.budget - self.spent <= _LAST_STEPS
 
     @property
     def hopeless(self) -> bool:
@@ -101,21 +110,42 @@ class Pace:
         self.spent += 1
         self._tried += 1
         self._rejected += not passed
+        self._recent.append((now, passed))
+        if self._chatter or self.spent % _LAST_STEPS == 0:
+            self._chatter = self._chatter + 1 if self._chatters() else 0
         if evaluations < self._work + _WINDOW or self._tried < _WINDOW_STEPS:
             return
         step = (now - self._since) / self._tried
         need = (self.stop - now) / max(step * (self.budget - self.spent), 1e-300)
         if need > 1 and step <= _GAINING * self.step:
             self._needs.append(need)
-        else:
+        elif not self._chatter:
             self._needs, self.errors = [], 0.0
         self.step, self.rejections = step, self._rejected / self._tried
         self._open(now, evaluations)
+
+    def _chatters(self) -> bool:
+        if len(self._recent) < _CHATTER_STEPS:
+            return False
+        rejections = sum(not passed for _, passed in self._recent) / _CHATTER_STEPS
+        first, middle, now = (self._recent[index][0] for index in (0, _CHATTER_STEPS // 2, -1))
+        step = (now - first) / _CHATTER_STEPS
+        steady = (middle - first) / _CHATTER_SPREAD <= now - middle <= _CHATTER_SPREAD * (middle - first)
+        slow = self.stop - now > _CHATTER_BUDGET * step * (self.budget - self.spent)
+        if chatters := steady and slow and rejections > _CHATTER_REJECTIONS:
+            self.step, self.rejections = step, rejections
+        return chatters
+
+    @property
+    def chatters(self) -> bool:
+        return self._chatter > _LAST_STEPS
 
     def forgive(self, errors: np.ndarray, failed: np.ndarray, order: int) -> None:
         """Charge the members that go on only with the steps that they would have needed alone."""
         rest = np.where(failed, 0.0, errors).max()
         self.spent = int(self.spent * min(rest, 1.0) ** (1 / order))
+        self._recent.clear()
+        self._chatter = 0
         self._needs, self.errors = [], 0.0
 
 

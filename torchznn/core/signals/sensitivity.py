@@ -50,18 +50,19 @@ def _movers(trace: Trace, before: np.ndarray, after: np.ndarray, kinks: bool) ->
     return movers
 
 
-def response_trace(trace: Trace, time: float) -> Trace | None:
+def response_trace(trace: Trace, start: float, stop: float) -> Trace | None:
     """The trace's derivative by its parameters, if that may have features which the trace itself does not show.
 
     With p = 0, p·sin(50t) is flat; with equal entries in u, u[floor(t)] does not jump. Their gradients do.
     """
     leaves: list[Tensor] = []
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
-        sample = trace.values(torch.full((1,), time, dtype=torch.float64, device=trace.device))
+        sample = trace.values(torch.full((1,), (start + stop) / 2, dtype=torch.float64, device=trace.device))
         if in_forward_mode() and forward_ad.unpack_dual(sample).tangent is not None:
             return dataclasses.replace(trace, values=functools.partial(_tangent, trace), tolerance=_TOLERANCE)
         leaves = [leaf for leaf in leaves_of([sample]) if _hides(leaf)]
-    if not leaves:
+    # The response of a ReLU network jumps at each kink, but only for the one state at which it is surveyed.
+    if not leaves or kink_movers(trace, start, stop):
         return None
     return dataclasses.replace(trace, values=functools.partial(_response, trace, leaves), tolerance=_TOLERANCE)
 

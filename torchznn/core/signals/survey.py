@@ -51,7 +51,7 @@ def survey(
     found = Scan()
     if traces and start < stop:
         found = _search(traces, times, breakpoints, knots)
-    if start < stop and may_differentiate() and (responses := _responses(traces, (start + stop) / 2)):
+    if start < stop and may_differentiate() and (responses := _responses(traces, start, stop)):
         # No error estimate sees these, so the steps must resolve them unprompted.
         hidden = _search(responses, times, breakpoints.union(found.jumps), knots)
         found.jumps += hidden.jumps
@@ -76,8 +76,8 @@ def survey(
     )
 
 
-def _responses(traces: Sequence[Trace], time: float) -> list[Trace]:
-    return [response for trace in traces if (response := response_trace(trace, time))]
+def _responses(traces: Sequence[Trace], start: float, stop: float) -> list[Trace]:
+    return [response for trace in traces if (response := response_trace(trace, start, stop))]
 
 
 def _sharp(nodes: np.ndarray, span: float) -> tuple[float, ...]:
