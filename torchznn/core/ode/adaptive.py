@@ -125,7 +125,7 @@ class _Run:
         self.rows = Rows(len(t))
         self.rows.add(y0[None])
         self.steps = self.rejected = 0
-        self.pace = Pace(settings.max_steps, self.now, self.times[-1])
+        self.pace = Pace(settings.max_steps, self.now, self.times[-1], settings.horizon)
         self.evaluator = Evaluator(flow, y0)
         atol = settings.atol if flow.units is None else settings.atol * flow.units
         self.accuracy = Accuracy(settings.rtol, atol, self._norm)
@@ -212,7 +212,7 @@ class _Run:
             self.dt = self.dt if trial.passed else trial.next_dt
         # Any number of jumps and pulses is allowed, so the steps that land on them are free.
         if not (passed and lands):
-            self.pace.count(self.now, self.evaluator.work, trial.passed)
+            self.pace.count(self.now, self.evaluator.work, passed)
 
     def _loosen(self, dt: float) -> None:
         """Cross the start of a transient roughly if the system forgets it before the next output."""
@@ -294,7 +294,7 @@ class _Run:
         self._fail(to_blame(errors), f"{cause}. {self._why_slow()}", errors)
 
     def _why_slow(self) -> str:
-        if self.dt >= (longest := min(self.max_step, self.flow.max_step)):
+        if self.dt >= (longest := min(self.max_step, self.flow.max_step)) and self.pace.rejections <= _CHATTER:
             return f"Steps are held to {longest:.1e} by max_step or by the spacing of samples. Raise max_steps."
         if self.pace.rejections > _CHATTER and self._stiff_checks < _STIFF_CHECKS:
             return (

@@ -33,6 +33,8 @@ class Settings:
     max_step: float = math.inf
     #: A state at rest lets steps grow without bound; this many at least give an undeclared pulse a chance.
     least_steps: int = 40
+    #: The end of the whole run, if this is only a stretch of it.
+    horizon: float = -math.inf
     #: The times at which something jumps.
     breakpoints: tuple[float, ...] = ()
     #: Increasing times on which a step must end, since they lie in a pulse that it could pass over.

@@ -77,8 +77,9 @@ class Pace:
         errors: each member's largest error while the run has been in doubt.
     """
 
-    def __init__(self, budget: int, start: float, stop: float) -> None:
+    def __init__(self, budget: int, start: float, stop: float, horizon: float) -> None:
         self.budget = budget
+        self.horizon = max(stop, horizon)
         self.stop = stop
         self.spent = 0
         self.step = 0.0
@@ -131,7 +132,7 @@ class Pace:
         first, middle, now = (self._recent[index][0] for index in (0, _CHATTER_STEPS // 2, -1))
         step = (now - first) / _CHATTER_STEPS
         steady = (middle - first) / _CHATTER_SPREAD <= now - middle <= _CHATTER_SPREAD * (middle - first)
-        slow = self.stop - now > _CHATTER_BUDGET * step * (self.budget - self.spent)
+        slow = self.horizon - now > _CHATTER_BUDGET * step * (self.budget - self.spent)
         if chatters := steady and slow and rejections > _CHATTER_REJECTIONS:
             self.step, self.rejections = step, rejections
         return chatters

@@ -62,6 +62,7 @@ class Stepping(Route):
         settings = self.settings_for(
             stop - now,
             method=self.stepping_method,
+            horizon=float(self.times[-1]),
             max_steps=max(self.settings.max_steps - self.stats.get("steps", 0), 1),
             progress=self.settings.progress and (lambda share: self.report_progress(now + share * (stop - now))),
         )
