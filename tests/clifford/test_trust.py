@@ -159,3 +159,32 @@ def test_a_member_that_diverges_does_not_take_the_others_with_it(timescale):
     x = run(starts, t, options={"on_failure": "mask"}, **settings)
     assert caught.value.members == [(1,)] and x[2:, 1].isnan().all()
     assert x[:, ::2].numpy() == approx(run(starts[::2], t, **settings).numpy(), abs=1e-7)
+
+
+@pytest.mark.parametrize("form", ["formulas", "samples", "promise", "impulses"])
+def test_a_matrix_that_couples_neurons_is_not_certified_by_its_diagonal(form):
+    def pair(coupling):
+        C = torch.tensor([[1, coupling], [coupling, 1]], dtype=torch.float64)
+        settings = {
+            "formulas": {"C": [["1 + 0.1 * sin(t)", coupling], [coupling, 1]]},
+            "samples": {"C": tz.Sampled([0, 1], torch.stack([C, 2 * C]))},
+            "promise": {"C": tz.clifford.Bounded(lambda t: C * (2 + t.sin()), 3 * C.clamp(max=1 / 3), 3)},
+            "impulses": {"C": [1, 1], "impulses": Impulses(0.1, C - 1.5 * torch.eye(2), period=0.1)},
+        }
+        return tz.Synchronization(tz.CliffordHopfield(REAL, **settings[form]))
+
+    assert pair(0.0).certify().verdict == "certified"
+    with pytest.raises(tz.InputError, match="not diagonal"):
+        pair(-1.9).certify()
+
+
+@pytest.mark.parametrize("times", [torch.tensor([0.1, 0.3, 0.7]), np.float32([0.1, 0.3, 0.7])])
+def test_an_output_at_an_impulse_given_in_float32_is_the_state_after_it(times):
+    x = run(0.0, np.arange(8) / 10, impulses=Impulses(times, shift=1.0))
+    assert x.tolist() == approx([0, 1, 1, 2, 2, 2, 2, 3])
+
+
+def test_a_column_of_delays_in_a_file_is_ambiguous(tmp_path):
+    (path := tmp_path / "net.yaml").write_text("algebra: [0, 0]\nC: [1, 1]\ndelay: [[1], [2]]")
+    with pytest.raises(tz.InputError, match="each source j or one for each target i"):
+        tz.CliffordHopfield.read(path)

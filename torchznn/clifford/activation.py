@@ -27,10 +27,10 @@ def in_t(text: str, variable: str, name: str) -> str:
 class _Written:
     """A formula in x or the name of a function, applied to each coefficient."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, name: str) -> None:
         self.text = text
-        formula = f"{text}(t)" if text in FUNCTIONS else in_t(text, "x", "The activation")
-        self.formula = Formula(formula, f"The activation {text!r:.80}, with x read as t,")
+        formula = f"{text}(t)" if text in FUNCTIONS else in_t(text, "x", f"The {name}")
+        self.formula = Formula(formula, f"The {name} {text!r:.80}, with x read as t,")
 
     def __call__(self, x: Tensor) -> Tensor:
         values = self.formula.values(x.flatten()).view_as(x)
@@ -44,7 +44,7 @@ def as_activation(value: Any, name: str = "activation") -> Activation:
     if value is None or value == "tanh":
         return torch.tanh
     if isinstance(value, str):
-        return _Written(value)
+        return _Written(value, name)
     if not callable(value) or isinstance(value, type):
         raise InputError(f"{name} must be a function of a tensor, or a formula in x; got {value!r:.80}.")
     return value

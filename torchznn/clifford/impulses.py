@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,15 +13,15 @@ from torch import Tensor, nn
 from torchznn.clifford.activation import as_activation
 from torchznn.clifford.shapes import Layout, aligned
 from torchznn.clifford.timescale import MAX_POINTS, TimeScale
-from torchznn.clifford.weights import StateFunction, takes_state
+from torchznn.clifford.weights import StateFunction, signal_of_time, takes_state
 from torchznn.core.errors import InputError
 from torchznn.core.io.named import pick
 from torchznn.core.modes import to_numpy
-from torchznn.core.signals.convert import as_signal
-from torchznn.core.tensors import as_tensor, positive
+from torchznn.core.tensors import as_tensor, own_dtype, positive
 
 # The share of a time that rounding can take, in a sum of float64 steps and in float32.
 _ROUNDING, _FLOAT32 = 1e-13, 1.2e-7
+_OF_STATE = "An impulse that depends on the state is given as function=lambda t, x: ..., or as a formula in x there."
 
 
 class Impulses(nn.Module):
@@ -52,13 +53,15 @@ class Impulses(nn.Module):
         if not len(self.times) or (np.diff(self.times) == 0).any():
             raise InputError(f"Impulses need at least one time, and no time twice; got {times!r:.80}.")
         self.period = None if period is None else positive(period, "period")
+        self._single = torch.float32 in (own_dtype(times), own_dtype(period))
         if self.period and np.ptp(self.times) >= self.period * (1 - 1e-12):
             raise InputError(f"period={self.period:g} must exceed the {np.ptp(self.times):g} that the times span.")
         if isinstance(function, str):
             function = _each_coefficient(function)
-        if takes_state(gain) or takes_state(shift) or not (function is None or takes_state(function)):
-            raise InputError("An impulse that depends on the state is given as function=lambda t, x: ...")
-        self.gain, self.shift = as_signal(gain, "The impulses' gain"), as_signal(shift, "The impulses' shift")
+        if not (function is None or takes_state(function)):
+            raise InputError(_OF_STATE)
+        self.gain = signal_of_time(gain, "The impulses' gain", _OF_STATE)
+        self.shift = signal_of_time(shift, "The impulses' shift", _OF_STATE)
         if self.gain.is_complex or self.shift.is_complex:
             raise InputError("The impulses' gain and shift must be real.")
         self.function = None if function is None else StateFunction(function, "The impulse")
@@ -91,7 +94,8 @@ class Impulses(nn.Module):
         """The impulses of a run, and its `outputs`, of which those that miss one by rounding are moved onto it."""
         first, last = outputs[0], outputs[-1]
         single = np.minimum(_FLOAT32 * np.abs(outputs), 1e-3 * (last - first) / len(outputs))
-        slack = np.maximum(single * (outputs.astype(np.float32) == outputs), _ROUNDING * np.abs(outputs).max())
+        rounded = self._single | (outputs.astype(np.float32) == outputs)
+        slack = np.maximum(single * rounded, _ROUNDING * np.abs(outputs).max())
         times = self._between(first, last)
         times = times[(times > first + slack[0]) & (times <= last + slack[-1])]
         if not len(times):
@@ -108,6 +112,7 @@ class Impulses(nn.Module):
 
     def batches(self, layout: Layout) -> dict[str, tuple[int, ...]]:
         """The batch dimensions of the gain and of the shift."""
+        layout.refuse_column(self.gain.name, self.gain.shape)
         shift = layout.batch(self.shift.name, self.shift.shape) if self.shift.shape else ()
         return {"gain": layout.rate_batch(self.gain.name, self.gain.shape), "shift": shift}
 
@@ -134,5 +139,10 @@ class Impulses(nn.Module):
 
 
 def _each_coefficient(formula: str) -> Callable[[Tensor, Tensor], Tensor]:
-    written = as_activation(formula)
+    if re.search(r"\bt\b", formula):
+        raise InputError(
+            f"The impulses' function {formula!r:.80} must depend on x alone. What varies with the time t belongs in "
+            "the gain or the shift."
+        )
+    written = as_activation(formula, "function")
     return lambda t, x: written(x)

@@ -6,10 +6,20 @@ import numpy as np
 import torch
 
 from torchznn.clifford.shapes import Layout
+from torchznn.clifford.state_formulas import mentions_state
+from torchznn.clifford.weights import takes_state
 from torchznn.core.errors import InputError
 from torchznn.core.modes import to_numpy
 from torchznn.core.signals.base import Signal
+from torchznn.core.signals.convert import as_signal
 from torchznn.core.tensors import as_tensor, positive
+
+
+def as_delay(value: Any, name: str) -> Signal:
+    """What a user gave for a delay. None is no delay."""
+    if takes_state(value) or mentions_state(value):
+        raise InputError(f"{name} may vary with the time t, but not with the state.")
+    return as_signal(0.0 if value is None else value, name)
 
 
 def delay_shape(signal: Signal, layout: Layout, per_connection: bool) -> tuple[int, ...]:
@@ -23,7 +33,13 @@ def delay_shape(signal: Signal, layout: Layout, per_connection: bool) -> tuple[i
                 f"{name} is a {N} x {N} matrix, but each neuron has one: give ({N},). A batch of {N} has shape "
                 f"({N}, 1, {N})."
             )
+        layout.refuse_column(name, shape)
         full = (*layout.rate_batch(name, shape), 1, *(shape[-1:] or (1,)))
+    elif N > 1 and shape == (N, N, 1):
+        raise InputError(
+            f"{name} has shape {shape}, like a weight, but it has no axis of coefficients: give ({N}, {N}). A batch "
+            f"of {N} columns has shape ({N}, 1, {N}, 1)."
+        )
     else:
         full = (1, 1, *shape)[-max(len(shape), 2) :]
         if 0 in shape or not set(full[-2:]) <= {1, N}:

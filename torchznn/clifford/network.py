@@ -17,7 +17,7 @@ from torchznn.clifford.delays.point_delay import Delay
 from torchznn.clifford.delays.setup import Setup
 from torchznn.clifford.delays.simulation import Simulation
 from torchznn.clifford.impulses import Impulses
-from torchznn.clifford.lags import delay_bound, delay_shape
+from torchznn.clifford.lags import as_delay, delay_bound, delay_shape
 from torchznn.clifford.reading import network_arguments, read_settings
 from torchznn.clifford.shapes import layout_of
 from torchznn.clifford.timescale import TimeScale
@@ -111,8 +111,8 @@ class CliffordHopfield(System):
         self.E = None if E is None else as_signal(E, "E")
         self._set_weights({"C": C, "A": A, "B": B, "G": G})
         self._set_activations(activation, lipschitz, delayed_activation, delayed_lipschitz)
-        self.leakage_delay = as_signal(0.0 if leakage_delay is None else leakage_delay, "leakage_delay")
-        self.delay = as_signal(0.0 if delay is None else delay, "delay")
+        self.leakage_delay = as_delay(leakage_delay, "leakage_delay")
+        self.delay = as_delay(delay, "delay")
         self.max_leakage_delay = delay_bound(self.leakage_delay, max_leakage_delay)
         self.max_delay = delay_bound(self.delay, max_delay)
         if isinstance(kernel, int | float):

@@ -45,9 +45,7 @@ def ranges(signal: Signal, low: np.ndarray, high: np.ndarray) -> Range:
 
 def _of_samples(signal: Sampled, low: np.ndarray, high: np.ndarray) -> Range:
     """A spline lies between the least and the most of its coefficients, and so does its slope."""
-    from scipy.interpolate import BSpline
-
-    spline = BSpline(signal._knot_list, to_numpy(signal._coefficients()).astype(float), signal.degree)
+    spline = signal.spline()
     count, column = len(spline.t) - spline.k - 1, (-1, *[1] * len(signal.shape))
     low, high = low.clip(*signal.span), high.clip(*signal.span)
     widths = (spline.t[spline.k + 1 : count + spline.k] - spline.t[1:count]).reshape(column)

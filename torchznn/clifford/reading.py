@@ -80,7 +80,7 @@ def network_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     given = _weights(settings) | {"algebra": algebra, "timescale": _timescale(settings.get("timescale", "real"))}
     given |= {name: settings.get(name) for name in ("activation", "delayed_activation")}
     given |= {name: _numbers(settings[name], name).squeeze() for name in _BOUNDS if name in settings}
-    given |= {name: _table(settings[name], name).squeeze() for name in ("leakage_delay", "delay") if name in settings}
+    given |= {name: _delay(settings[name], name) for name in ("leakage_delay", "delay") if name in settings}
     if "E" in settings:
         given["E"] = _state(settings["E"], "E", algebra)
     if "kernel" in settings:
@@ -142,6 +142,16 @@ def _state(value: Any, name: str, algebra: Clifford) -> np.ndarray:
     """MATLAB has no vectors, so a real state may be a row or a column."""
     table = _table(value, name)
     return table.ravel() if algebra.dim == 1 and table.ndim <= 2 and table.squeeze().ndim < 2 else table
+
+
+def _delay(value: Any, name: str) -> np.ndarray:
+    table = _table(value, name)
+    if name == "delay" and table.ndim == 2 and table.shape[1] == 1 < len(table):
+        raise InputError(
+            "delay is a column, which could be one for each source j or one for each target i. Give a row for the "
+            "sources, or the whole matrix."
+        )
+    return table.squeeze()
 
 
 def _weights(settings: Mapping[str, Any]) -> dict[str, Any]:

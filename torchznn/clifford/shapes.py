@@ -76,6 +76,14 @@ class Layout:
             )
         return tuple(shape[: -2 if self.is_matrix(shape) else -1])
 
+    def refuse_column(self, name: str, shape: Sequence[int]) -> None:
+        """A column of N numbers looks like one for each neuron, but would be read as a batch."""
+        if self.neurons > 1 and tuple(shape) == (self.neurons, 1):
+            raise InputError(
+                f"{name} is a column {tuple(shape)}. For one number for each neuron, give ({self.neurons},). A batch "
+                f"of {self.neurons} numbers has shape ({self.neurons}, 1, 1)."
+            )
+
     def rates(self, name: str, values: Tensor, leading: int = 0) -> Tensor:
         """Such numbers as (*batch, N), behind the first `leading` dimensions."""
         shape, N = values.shape[leading:], self.neurons

@@ -11,15 +11,17 @@ from torchznn.core.errors import InputError
 from torchznn.core.signals.formula import Formula
 
 _VARIABLE = re.compile(r"\b(xi|xj|t)\b")
+#: What people call a state in a formula.
+STATE_LIKE = re.compile(r"\bx_?(?:[ij]|\d*)\b")
 
 
-def mentions_state(value: Any) -> bool:
-    """Whether a formula, or any in a table of them, holds xi or xj."""
+def mentions_state(value: Any, names: re.Pattern[str] = _VARIABLE) -> bool:
+    """Whether a formula, or any in a table of them, holds xi or xj, or else one of the `names`."""
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "UO" and mentions_state(value.tolist())
+        return value.dtype.kind in "UO" and mentions_state(value.tolist(), names)
     if isinstance(value, list | tuple):
-        return any(map(mentions_state, value))
-    return isinstance(value, str) and bool(set(_VARIABLE.findall(value)) - {"t"})
+        return any(mentions_state(entry, names) for entry in value)
+    return isinstance(value, str) and bool(set(names.findall(value)) - {"t"})
 
 
 class StateFormulas:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchznn.clifford.state_formulas import StateFormulas, mentions_state
+from torchznn.clifford.state_formulas import STATE_LIKE, StateFormulas, mentions_state
 from torchznn.core.errors import InputError, TorchZNNError
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
@@ -43,6 +43,8 @@ class Memristive(nn.Module):
         super().__init__()
         self.by = choice(by, "by", ("target", "source"))
         self.dtype = own_dtype(inside) or own_dtype(outside)
+        if any(callable(value) for value in (inside, outside, threshold)):
+            raise InputError("Memristive takes constants. Write a weight that also varies as a function of (t, x).")
         for name, value in {"inside": inside, "outside": outside, "threshold": threshold}.items():
             keep(self, name, as_tensor(value, name, real=True))
         self.shape = tuple(self.inside.shape)
@@ -87,8 +89,8 @@ class Bounded(nn.Module):
             raise InputError("low exceeds high in some entry.")
 
     @torch.no_grad()
-    def check(self, start: float, stop: float) -> None:
-        """Look for a time from `start` to `stop` at which the promise is broken."""
+    def check(self, start: float, stop: float) -> Tensor:
+        """Look for a time from `start` to `stop` at which the promise is broken. Returns the values looked at."""
         t = torch.linspace(start, stop, min(1009, 2 + 2**20 // self.low.numel()), dtype=torch.float64, device="cpu")
         values, slack = self.signal(t).cpu(), 2e-7 * torch.maximum(-self.low, self.high)
         if (bad := ~((values >= self.low - slack) & (values <= self.high + slack))).any():
@@ -97,6 +99,7 @@ class Bounded(nn.Module):
                 f"{self.signal.name}{entry or ''} is {values[row, *entry]:.6g} at t = {t[row]:.6g}, outside its bounds "
                 f"{self.low[*entry]:g} and {self.high[*entry]:g}."
             )
+        return values
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -174,6 +177,18 @@ def takes_state(value: Any) -> bool:
     return False
 
 
+def signal_of_time(value: Any, name: str, advice: str) -> Signal:
+    """`value` as a signal. A function or a formula that was meant for the state is refused with the `advice`."""
+    arguments = list(inspect.signature(value).parameters) if inspect.isfunction(value) else []
+    if arguments[:1] in (["x"], ["state"]):
+        raise InputError(
+            f"{name} would get the time as its argument {arguments[0]}; if you mean that, call it t. {advice}"
+        )
+    if takes_state(value) or mentions_state(value, STATE_LIKE):
+        raise InputError(f"{name} is written in terms of the state. {advice}")
+    return as_signal(value, name)
+
+
 def as_weight(value: Any, name: str) -> Signal | Bounded | Memristive | StateFunction:
     """What a user gave for C, A, B or G. A constant is still a signal here."""
     if isinstance(value, Memristive):
@@ -185,7 +200,8 @@ def as_weight(value: Any, name: str) -> Signal | Bounded | Memristive | StateFun
     elif takes_state(value):
         return StateFunction(value, name)
     else:
-        value = signal = as_signal(value, name)
+        advice = "A weight that depends on the state is lambda t, x: ..., or formulas in xi or xj."
+        value = signal = signal_of_time(value, name, advice)
     if signal.is_complex:
         raise InputError(f"{name} must be real; got complex numbers. torch.view_as_real gives those of Cl(0, 1).")
     return value

@@ -1,6 +1,7 @@
 """What is proved or promised about each part of a network, for all times. Samples bound nothing."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torchznn.clifford.delays.kernels import UNBOUNDED_KERNEL, Kernel, Moment
 from torchznn.clifford.delays.point_delay import Delay
 from torchznn.clifford.network import CliffordHopfield
 from torchznn.clifford.ranges import Range, has_ranges, ranges
+from torchznn.clifford.shapes import Layout
 from torchznn.clifford.weights import Bounded, Memristive, StateFunction
 from torchznn.core.errors import InputError
 from torchznn.core.modes import to_numpy
@@ -69,8 +71,21 @@ def _signal_range(signal: Signal, span: tuple[float, float], advice: str) -> Ran
         raise NoTest(f"{signal.name} is a Python function of time, and its samples bound nothing. {advice}")
     least, most = ranges(signal, np.array(span[:1]), np.array(span[1:]))
     if not (np.isfinite(least).all() and np.isfinite(most).all()):
-        raise NoTest(f"{signal.name} varies with time, and its formula gives no bound for all times. {advice}")
+        times = "all times" if span[0] >= 0 else "all times, negative ones included"
+        raise NoTest(f"{signal.name} varies with time, and its formula gives no bound for {times}. {advice}")
     return least[0], most[0]
+
+
+def _probed(weight: Bounded, span: tuple[float, float]) -> tuple[float, float]:
+    """The stretch of a scale's `span` on which a promise is looked at."""
+    first = min(max(span[0], weight.signal.span[0], 0.0), span[1])
+    return first, min(first + _PROBED, span[1], weight.signal.span[1])
+
+
+def _rate_range(layout: Layout, name: str, ends: Sequence[Tensor]) -> Range:
+    """The range (N,) of a number for each neuron. A matrix that couples neurons is refused, as a run refuses it."""
+    low, high = (layout.rates(name, end).numpy() for end in ends)
+    return low, high
 
 
 def _weight_range(network: CliffordHopfield, name: str) -> tuple[Tensor, Tensor]:
@@ -83,8 +98,7 @@ def _weight_range(network: CliffordHopfield, name: str) -> tuple[Tensor, Tensor]
     if isinstance(weight, Tensor):
         return (torch.from_numpy(plain(name, weight)),) * 2
     if isinstance(weight, Bounded):
-        first = min(max(span[0], weight.signal.span[0], 0.0), span[1])
-        weight.check(first, min(first + _PROBED, span[1], weight.signal.span[1]))
+        weight.check(*_probed(weight, span))
         return weight.low, weight.high
     least, most = _signal_range(weight, span, "Declare its range with tz.clifford.Bounded(signal, low, high).")
     return torch.from_numpy(np.array(least)), torch.from_numpy(np.array(most))
@@ -93,8 +107,11 @@ def _weight_range(network: CliffordHopfield, name: str) -> tuple[Tensor, Tensor]
 def leakage_range(network: CliffordHopfield) -> Range:
     """The least and the most of C, (N,) each."""
     layout, ends = network.layout, _weight_range(network, "C")
-    low, high = (end.diagonal(0, -2, -1) if layout.is_matrix(end.shape) else layout.rates("C", end) for end in ends)
-    return low.numpy(), high.numpy()
+    if isinstance(network.C, Bounded) and layout.is_matrix(network.C.shape):
+        # One pair of bounds may stand for all entries, so those off the diagonal say nothing.
+        layout.rates("C", network.C.check(*_probed(network.C, network.timescale.span)), leading=1)
+        return _rate_range(layout, "C", [end.diagonal() for end in ends])
+    return _rate_range(layout, "C", ends)
 
 
 def weight_bound(network: CliffordHopfield, name: str) -> np.ndarray | None:
@@ -113,7 +130,8 @@ def impulse_growth(network: CliffordHopfield) -> tuple[float, float]:
         return 0.0, 1.0
     if impulses.function is not None:
         raise NoTest("The impulses are a function of the state, which neither test covers. A gain and a shift are.")
-    least, most = _signal_range(impulses.gain, network.timescale.span, "Write it as a number or a bounded formula.")
+    ends = _signal_range(impulses.gain, network.timescale.span, "Write it as a number or a bounded formula.")
+    least, most = _rate_range(network.layout, impulses.gain.name, [torch.from_numpy(np.array(end)) for end in ends])
     growth = math.log(max(np.abs(1 + least).max(), np.abs(1 + most).max(), 1.0)) * (1 + 1e-9)
     burst, frequency = impulses.crowding()
     if not impulses.period and growth * len(impulses.times) <= math.log(_FEW_IMPULSES):

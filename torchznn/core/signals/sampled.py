@@ -98,6 +98,10 @@ class Sampled(Signal):
         """The times of the samples."""
         return self._grid
 
+    def spline(self) -> BSpline:
+        """A real signal as SciPy's spline, in float64 and without gradients."""
+        return BSpline(self._knot_list.copy(), to_numpy(self._coefficients()).astype(float), self.degree)
+
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(self._grid.copy())
 
