@@ -60,8 +60,8 @@ class Step:
             self._matrix = response(basis, width, rates).to(start)[index]
         self.start, self._flat = start, start.reshape(1, -1)
 
-    def states(self, g: Tensor) -> Tensor:
-        """x at the points, from g there."""
+    def improve(self, X: Tensor, g: Tensor) -> Tensor:
+        """Picard's next guess at the points, from the rates g at the guess X."""
         if self._matrix.ndim == 2:
             return torch.addmm(self._flat, self._matrix, g.flatten(1)).view_as(g)
         return (self._flat + torch.einsum("eij,je->ie", self._matrix, g.flatten(1))).reshape(g.shape)

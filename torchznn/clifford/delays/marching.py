@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchznn.clifford.delays.history import Span
 from torchznn.clifford.delays.panel import MAX_ITERATIONS, Panel, PanelSolver
+from torchznn.clifford.delays.stiffness import is_affordable
 from torchznn.core.errors import SolverError
 from torchznn.core.modes import to_numpy
 from torchznn.core.ode.failures import indices
@@ -30,6 +31,9 @@ _MAX_FORCED = 8
 _STRETCH, _HOPELESS = 150, 3
 # For each node of a panel: its largest strain, and its largest decay at the start, when derivatives are taken.
 _STRAIN, _DECAY = 0.2, 0.4
+# Stiffness is looked for once in this many panels. A stiff panel has at least this strain, its states move by less than
+# this share of their size, and more than this many like it are left.
+_WATCH, _STIFF_STRAIN, _STILL, _MANY = 16, 1.0, 0.02, 200
 # A run takes about this many nodes at least, and a history that a delay reads about this many.
 _NODES_IN_RUN, _NODES_IN_HISTORY = 100, 200
 
@@ -72,6 +76,8 @@ class Marcher:
             if self._judge(panel, narrowest=span.width <= 4 * blur):
                 self.solver.accept(panel)
                 self.steps += 1
+                if self.steps % _WATCH == 0 and not self.solver.stiff:
+                    self.solver.stiff = self._is_stiff(panel)
                 self._check_budget(span.stop)
                 return panel
             self.rejected, self._refused = self.rejected + 1, panel
@@ -80,6 +86,15 @@ class Marcher:
     def blur(self, now: float, stop: float) -> float:
         """How well a jump between these times is placed."""
         return _BLUR * max(abs(now), abs(stop), self.last - self.first)
+
+    def _is_stiff(self, panel: Panel) -> bool:
+        """Whether large weights keep the panels narrow although the states hardly move."""
+        X, width = panel.X.detach(), panel.span.width
+        if self.last - panel.span.stop < _MANY * width or not is_affordable(X[:1], self.solver.basis):
+            return False
+        if float((X - X[:1]).abs().max()) > _STILL * float(X.abs().max()):
+            return False
+        return width * self.solver.dynamics.sensitivity(panel.times, X, panel.step.explicit) > _STIFF_STRAIN
 
     def _first_width(self, now: float, X: Tensor) -> float:
         sensitivity = self.solver.dynamics.sensitivity(np.array([now]), X, None)
@@ -177,7 +192,8 @@ def _failure(now: float, cause: str, advice: str, panel: Panel | None = None) ->
 
 _SINGULAR = "The state has a pole there, or a weight, an input or an activation overflows or is not finite."
 _SLOW = (
-    "It is near a pole, its weights are very large, or it chatters at a jump of a weight or of the activation. Loosen "
-    "rtol and atol, or raise max_steps. For weights that switch, tz.clifford.Memristive follows a state that slides "
-    "along the threshold; TimeScale.discrete takes Euler's steps through any jump."
+    "It is near a pole, it chatters at a jump of a weight or of the activation, or it is stiff while it takes "
+    "derivatives or has many states. Loosen rtol and atol, or raise max_steps. For weights that switch, "
+    "tz.clifford.Memristive follows a state that slides along the threshold; TimeScale.discrete takes Euler's steps "
+    "through any jump."
 )

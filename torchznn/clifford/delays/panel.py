@@ -12,6 +12,7 @@ from torchznn.clifford.delays.damping import Damping, Step
 from torchznn.clifford.delays.dynamics import Dynamics
 from torchznn.clifford.delays.equations import Field
 from torchznn.clifford.delays.history import Span, mix
+from torchznn.clifford.delays.stiffness import Newton
 from torchznn.clifford.delays.switching import Switches
 from torchznn.core.guards import is_differentiated
 from torchznn.core.modes import to_numpy
@@ -51,7 +52,7 @@ class Panel:
     step: Step
     iterations: int
     error: float = math.inf
-    #: Where derivatives are taken, the width times the fastest rate of a small change.
+    #: The width times the fastest rate of a small change where derivatives are taken, or of its growth if stiff.
     strain: float = 0.0
 
 
@@ -73,6 +74,8 @@ class PanelSolver:
         self._precision = torch.finfo(state.dtype)
         self._size = self._trial_size = state.new_zeros(())
         self._expected, self._last_width = 4, 0.0
+        #: Whether panels without derivatives are solved by Newton's iteration.
+        self.stiff = False
 
     def solve(self, span: Span, X0: Tensor, margins: tuple[float, float], relative: bool) -> Panel:
         """The panel from the state X0. Signals are read `margins` inside its ends, where they may jump."""
@@ -87,10 +90,12 @@ class PanelSolver:
             return g if self.alive is None else g.where(self.alive, 0.0)
 
         X = self._guess(span, X0)
+        newton = self._newton(field, step, span, X) if self.stiff and not is_differentiated(rate(X)) else None
+        improve = newton.improve if newton else step.improve
         passes = self._expected if span.width > 0.2 * self._last_width else min(self._expected, 3)
         iterations, change = 0, math.inf
         while change > _SETTLED:
-            before, g, X = _iterate(rate, step, X, passes)
+            before, g, X = _iterate(rate, improve, X, passes)
             iterations += passes
             scale = self._scale(X, relative)
             excess = (X - before).detach().abs_().div_(scale)
@@ -101,10 +106,21 @@ class PanelSolver:
             passes = math.floor(math.log(max(change, 1e-3) / _SETTLED, _CONTRACTION)) + 1
             self._expected, self._last_width = max(iterations + min(passes, 0), 2), span.width
         panel = Panel(span, times, X, g, scale, excess, field, step, iterations)
-        panel.error = self._error(panel, relative)
+        panel.error = self._error(panel, newton.damping if newton else step.rate, relative)
+        if newton:
+            panel.strain = span.width * max(newton.growth, 0.0)
         if panel.error <= 1 and is_differentiated(X):
             self._settle_derivatives(panel, rate)
         return panel
+
+    def _newton(self, field: Field, step: Step, span: Span, X: Tensor) -> Newton:
+        share = None if self.switches is None else self.switches.share()
+
+        def rate(present: Tensor) -> Tensor:
+            g = field(present, X, share)
+            return g if self.alive is None else g.where(self.alive, 0.0)
+
+        return Newton(rate, X, step, self.basis, span.width)
 
     def accept(self, panel: Panel) -> None:
         self._size, self._before = self._trial_size, panel
@@ -135,13 +151,13 @@ class PanelSolver:
         return scale.add_(size.clamp(max=1.0), alpha=self.settings.atol).add_(self._precision.tiny)
 
     @torch.no_grad()
-    def _error(self, panel: Panel, relative: bool) -> float:
+    def _error(self, panel: Panel, damping: Tensor | float, relative: bool) -> float:
         """The last Legendre coefficient of the states and the next, which the rates give. So does a kernel's integral.
 
         The rate at the start is not one of the equations, so it also shows what happens before the first node.
         """
         step = panel.step
-        reach = 1 / ((2 * self.basis.degree + 1) / panel.span.width + step.rate)
+        reach = 1 / ((2 * self.basis.degree + 1) / panel.span.width + damping)
         tails = mix(self._top, panel.X - step.start).abs_() + mix(self._top, panel.g).abs_() * reach
         panel.excess = tails.div_(panel.scale)
         error = float(panel.excess.max())
@@ -159,12 +175,14 @@ class PanelSolver:
         while left > max(self.settings.rtol, self._precision.eps) and needed < MAX_ITERATIONS:
             left, needed = left * panel.strain / needed, needed + 1
         if needed > panel.iterations:
-            _, panel.g, panel.X = _iterate(rate, panel.step, panel.X, needed - panel.iterations)
+            _, panel.g, panel.X = _iterate(rate, panel.step.improve, panel.X, needed - panel.iterations)
 
 
-def _iterate(rate: Callable[[Tensor], Tensor], step: Step, X: Tensor, passes: int) -> tuple[Tensor, Tensor, Tensor]:
+def _iterate(
+    rate: Callable[[Tensor], Tensor], improve: Callable[[Tensor, Tensor], Tensor], X: Tensor, passes: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """The last guess, the rates there, and the states that they give."""
     for _ in range(passes):
         before, g = X, rate(X)
-        X = step.states(g)
+        X = improve(X, g)
     return before, g, X
