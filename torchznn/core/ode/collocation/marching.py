@@ -24,7 +24,7 @@ _MOST_ITERATIONS = 10
 # Newton's method has converged when the correction still to come is this share of the tolerance.
 _SMALL_CORRECTION = 0.3
 # The next panel is planned for this share of the tolerance, within these multiples of the last one's width.
-_AIM = 0.2
+_AIM = 0.1
 _LEAST_FACTOR, _MOST_FACTOR = 0.15, 3.0
 # A panel fails mostly at a kink, where the error falls only with this power of the width.
 _ORDER_AT_A_KINK = 4.0

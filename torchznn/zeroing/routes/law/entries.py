@@ -18,7 +18,7 @@ from torchznn.core.ode.collocation.windows import Effort, window_for
 from torchznn.zeroing.laws.law import Law, Moment, layer_width
 from torchznn.zeroing.routes.law.run import LawRun, Piece, Way, basis_for
 
-_DEGREE = 8
+_DEGREE = 10
 _TABLE_PATIENCE = 40
 # The table of the gain and the noise gets this share of the relative tolerance.
 _TABLE_TOLERANCE = 0.1
