@@ -39,6 +39,8 @@ _STIFF_CHECKS = 3
 _SWITCH_STEP = 8
 # A smooth solution has fewer of its steps rejected than this share.
 _CHATTER = 0.2
+# Steps below this share of the time are those of a solution that has run into a pole.
+_ROUNDING_OF_TIME = 1e-14
 
 _SINGULAR = "The system has a pole there, or a coefficient or an activation overflows or is not finite."
 
@@ -296,6 +298,8 @@ class _Run:
     def _why_slow(self) -> str:
         if self.dt >= (longest := min(self.max_step, self.flow.max_step)) and self.pace.rejections <= _CHATTER:
             return f"Steps are held to {longest:.1e} by max_step or by the spacing of samples. Raise max_steps."
+        if self.pace.step < _ROUNDING_OF_TIME * abs(self.now):
+            return "The steps are as short as the rounding of the time, so the system has a pole there."
         if self.pace.rejections > _CHATTER and self._stiff_checks < _STIFF_CHECKS:
             return (
                 "The field chatters or is noisy there, as one does that switches with the sign of the state. "
