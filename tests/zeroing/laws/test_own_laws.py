@@ -264,6 +264,7 @@ def test_zero_noise_is_no_noise(zero):
         (lambda: {"law": Custom(lambda t, E: -E + torch.randn_like(E))}, "RandomNoise"),
         (lambda: {"law": Custom(lambda t, E: None)}, "must be a number"),
         (lambda: {"law": Custom(lambda t, E: -E, states=["Y"])}, "distinct names"),
+        (lambda: {"law": Custom(lambda t, E: -E.norm())}, r"E' has shape \(\), but E has shape \(2, 2\)"),
         (lambda: {"law": lambda t, E: -E}, "tz.laws.Custom"),
         (lambda: {"law": Harmonic(), "gain": 3.0}, "gain would have no effect"),
         (lambda: {"law": Harmonic(frequencies=[])}, "empty"),
@@ -290,3 +291,16 @@ def test_a_finite_time_activation_in_ones_own_field():
 
     y = tz.solve(field, [5.0, 6.0], [0.0, 0.5, 5.0], max_steps=2000).y
     assert (y[:, 1] - y[:, 0] - torch.tensor([1, 0.25, 0])).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("clock", [0, 1])
+@pytest.mark.parametrize("extreme", [torch.max, torch.min])
+def test_the_largest_entry_is_that_of_one_member_at_one_time(extreme, clock):
+    def law(t, E):
+        return -E * (1 + t if clock else 1) * (1 + extreme(E.abs()))
+
+    starts = torch.stack([START, 5 * START])
+    sol = tz.solve(tz.ZNN(PROBLEM, law=Custom(law)), starts, T[:2])
+    first = (PROBLEM.A(0.0) @ START - torch.eye(2)).flatten()
+    expected = solve_ivp(lambda t, e: law(t, torch.tensor(e)).numpy(), T[:2], first, rtol=1e-10, atol=1e-12).y[:, -1]
+    assert sol.residual[-1, 0].item() == pytest.approx(np.linalg.norm(expected), rel=1e-6)

@@ -140,6 +140,13 @@ def test_the_gradient_of_a_minimum_and_a_matrix_unknown():
     assert torch.autograd.grad(X.sum(), weight)[0].item() == pytest.approx(4 / 2)
 
 
+def test_unknowns_reach_the_arguments_of_their_names_and_errors_may_be_a_list():
+    problem = tz.Equation(lambda t, a, b: [a - 1, b - 2], unknowns={"b": 2, "a": 1})
+    states = tz.solve(tz.ZNN(problem), None, [0.0, 3.0]).states
+    assert states["a"][-1].tolist() == pytest.approx([1])
+    assert states["b"][-1].tolist() == pytest.approx([2, 2])
+
+
 def curves(t):
     return torch.stack([t - 1, 1 - t, 0.5 + torch.sin(t)], -1)
 
@@ -190,6 +197,30 @@ def test_eigenpairs_from_other_starts():
     # Both columns of the second start find one pair, which is no decomposition.
     assert sol.residual[-1].tolist() == pytest.approx([0, 1], abs=1e-5)
     assert tz.solve(tz.GNN(problem, 300.0), None, [0.0, 0.3]).residual[-1] < 1e-2
+
+
+def test_a_pair_found_twice_shows_in_the_residual_of_any_matrix():
+    problem = tz.Eigen([[1, 1, 0], [0, 2, 1], [0, 0, 3]])
+    exact = problem.vectors(0.0)
+    # The last has the right trace.
+    starts = torch.stack([exact, exact[:, [0, 0, 2]], exact[:, [1, 1, 1]]])
+    residual = tz.solve(tz.ZNN(problem), {"vectors": starts}, [0.0, 0.1]).residual[-1]
+    assert residual[0] < 1e-9 < 0.4 < residual[1:].min()
+
+
+def test_a_heavy_row_does_not_merge_the_small_eigenvalues():
+    problem = tz.Eigen([[1e7, 1, 0], [1, "2 + sin(t)", "cos(t)"], [0, "cos(t)", "-sin(t)"]])
+    sol = tz.solve(tz.ZNN(problem), None, T[:4])
+    assert np.abs(sol.y.numpy() - np.linalg.eigvalsh(problem.A(T[:4]).numpy()))[:, :2].max() < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["equalities", "inequalities"])
+def test_a_linear_cost_needs_no_multipliers_from_the_user(kind):
+    direction = tz.as_signal(["cos(t/2)", "sin(t/2)"])
+    problem = tz.Minimize(lambda t, x: direction(t) @ x, 2, start=[-0.9, 0.1], **{kind: lambda t, x: x @ x - 1})
+    model = tz.ZNN(problem, 20.0)
+    assert torch.allclose(tz.solve(model, None, [0.0, 1.0]).y[-1], -direction(1.0), atol=1e-6)
+    assert model.initial_state([[-1.0, 0], [-0.5, 0]])[:, 2].tolist() == pytest.approx([0.5, 1])
 
 
 def test_complex_eigenvalues_of_a_real_matrix_and_a_batch():

@@ -105,3 +105,30 @@ def test_the_figure(study):
 def test_bad_input_names_its_cause(models, arguments, message):
     with pytest.raises(tz.InputError, match=message):
         tz.compare(models, None, [0.0, 1.0], **arguments)
+
+
+def test_very_fast_and_finite_time_models_are_measured_to_three_digits():
+    models = {"fast": tz.ZNN(LINE, 1e8), "finite": tz.ZNN(LINE, 3.3, tz.activations.SignPower(0.5))}
+    table = tz.compare(models, [2.0], [0.0, 10.0]).to_pandas()
+    assert table["settling_time"].tolist() == pytest.approx([math.log(1e3) / 1e8, (1 - 1e-3**0.5) / 1.65], rel=2e-3)
+    assert table.loc["fast", "effort"] == pytest.approx(1e8 / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("measure", [lambda model, sol: sol.y.expand(-1, 2), lambda model, sol: sol.y[:, 0] - 1])
+def test_a_measure_that_is_no_size_is_refused(measure):
+    with pytest.raises(tz.InputError, match="Take a norm"):
+        tz.compare({"ZNN": tz.ZNN(LINE)}, [0.0], [0.0, 1.0], measure=measure)
+
+
+def test_unknown_formats_and_names_are_refused(study, tmp_path):
+    with pytest.raises(tz.InputError, match="is saved as"):
+        study.save(tmp_path / "figure.jpg")
+    with pytest.raises(tz.InputError, match="noise must be one of"):
+        study.draw(None, 0.1)
+    with pytest.raises(tz.InputError, match="models must be a list"):
+        study.draw(None, models=["pi"])
+
+
+def test_greek_capitals_and_symbols_are_commands_in_latex():
+    study = tz.compare({"ΔΩ₁ ≤ \u0391": tz.ZNN(LINE)}, None, [0.0, 1.0])
+    assert r"$\Delta$$\Omega$$_1$ $\leq$ A &" in study.to_latex()

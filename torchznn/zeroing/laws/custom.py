@@ -131,11 +131,13 @@ class Custom(Law):
         ]
 
     def _checked(self, rate: Any, name: str, error: Tensor) -> Tensor:
-        if not isinstance(rate, Tensor):
+        if is_constant := not isinstance(rate, Tensor):
             rate = as_tensor(rate, f"The law's {name}'", device=error.device, finite=False)
         if rate.is_complex() and not error.is_complex():
             raise InputError(f"The law's {name}' is complex, but the error is real. Start from a complex y0.")
-        if rate.shape != error.shape and rate.ndim and not self.elementwise:
+        # One number may drive a state, as a norm drives an adaptive gain, but it cannot zero several errors.
+        spreads = not rate.ndim and (name != "E" or error.numel() == 1 or is_constant)
+        if rate.shape != error.shape and not spreads and not self.elementwise:
             raise InputError(f"The law's {name}' has shape {tuple(rate.shape)}, but E has shape {tuple(error.shape)}.")
         return rate.to(error.dtype).expand(error.shape)
 

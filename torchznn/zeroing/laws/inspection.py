@@ -16,6 +16,8 @@ _PRODUCTS = {"mul", "rmul", "multiply"}
 _QUOTIENTS = {"div", "truediv", "divide", "true_divide"}
 _FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_tensor"}
 _OTHERS = {"rdiv", "rtruediv", "rpow", "and", "or", "invert", "where", "absolute", "softsign", "softshrink", "arctan"}
+# These compare two tensors entry by entry, but reduce a single one.
+_EXTREMES = {"max", "min"}
 _HARMLESS = {"dtype", "device", "is_complex", "is_floating_point", "requires_grad"}
 _SIGNS = (torch.sign, Tensor.sign, torch.sgn, Tensor.sgn)
 _SIZES = (torch.abs, Tensor.abs, Tensor.__abs__, torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm)
@@ -26,7 +28,9 @@ def _name(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name.strip("_")
 
 
-def _is_pointwise(name: str) -> bool:
+def _is_pointwise(name: str, arguments: Sequence[Any]) -> bool:
+    if name in _EXTREMES:
+        return sum(isinstance(value, Tensor) for value in arguments) > 1
     if name in _SUMS | _PRODUCTS | _QUOTIENTS | _FILLS | _OTHERS:
         return True
     packet = getattr(torch.ops.aten, name, None)
@@ -65,7 +69,8 @@ class Inspection(TorchFunctionMode):
         degrees = [self.degree(value) for value in given]
         foreign = any(getattr(value, "ndim", 0) and id(value) not in self._degrees for value in given)
         complex_result = isinstance(result, Tensor) and result.is_complex()
-        self.elementwise &= isinstance(result, Tensor) and _is_pointwise(name) and not foreign and not complex_result
+        pointwise = isinstance(result, Tensor) and _is_pointwise(name, given)
+        self.elementwise &= pointwise and not foreign and not complex_result
         self.kinked |= degrees[0] > 0 and func in (*_SIGNS, *_SIZES)
         if name in _FILLS or not max(degrees):
             degree = 0.0

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchznn.core.errors import InputError, SolverError
 from torchznn.core.linalg import blocks, frobenius, identity
@@ -19,6 +20,8 @@ from torchznn.zeroing.problems.base import Problem, chunks, size_of
 # Eigenvalues that come this close, for the size of A, are taken to cross. It is a power of the rounding error:
 # 2e-6 in float64.
 _CROSSING = 0.36
+# A row of A counts as no lighter than this power of the rounding error, for the size of A: 6e-6 in float64.
+_LIGHTEST_ROW = 1 / 3
 # Eigenvectors at neighbouring times are told apart if the squares of their overlaps reach this.
 _ALIKE = 0.9
 _FIRST_TIMES, _MOST_TIMES, _ROUNDS = 65, 200_000, 40
@@ -31,6 +34,18 @@ def _error(A: Tensor, y: Tensor) -> Tensor:
 
 def _is_hermitian(A: Tensor) -> Tensor:
     return frobenius(A - A.mH) <= 100 * torch.finfo(A.dtype).eps * frobenius(A)
+
+
+def _missed(A: Tensor, values: Tensor) -> Tensor:
+    """A row that does not vanish if an eigenvalue is there twice and another not at all.
+
+    It compares the sums of the values and of their squares with the traces of A and A², in the units of A.
+    """
+    size = frobenius(A.detach())
+    first = values.sum(-1) - A.diagonal(dim1=-2, dim2=-1).sum(-1)
+    second = (values.square().sum(-1) - (A * A.mT).sum((-2, -1))) / size.where(size > 0, 1)
+    count = values.shape[-1]
+    return pad(torch.stack([first, second], -1), (0, count))[..., None, :count]
 
 
 class _Frame(NamedTuple):
@@ -53,17 +68,21 @@ class _Pairs(ErrorFunction):
 
     def rate(self, frame: Any, states: States, rates: States, drive: Drive) -> Tensor:
         (A, dA), y = frame, states["Y"]
-        size = frobenius(A.detach())[..., None, None] + y.detach()[..., -1:, :].abs()
-        size = size.where(size > 0, 1).mT[..., None]
+        rows = torch.linalg.vector_norm(A.detach(), dim=-1, keepdim=True)
+        rows = rows + torch.finfo(A.dtype).eps ** _LIGHTEST_ROW * frobenius(A.detach())[..., None, None]
+        size = (rows + y.detach()[..., -1:, :].abs()).mT[..., None]
+        size = size.where(size > 0, 1)
         push = drive(_error(A, y)) - blocks([[dA @ y[..., :-1, :]], [torch.zeros_like(y[..., -1:, :])]])
-        # One bordered system for each pair, in units of the size of A.
+        # One bordered system for each pair, each row in units of its own size, so that heavy rows hide no gaps.
         v, value, eye = y.mT[..., :-1, None], y.mT[..., -1:, None], identity(A.shape[-1], A)
-        jacobian = blocks([[(A[..., None, :, :] - value * eye) / size, -v], [v.mH, torch.zeros_like(value)]])
+        unit = (frobenius(v.detach()) / frobenius(v.detach() / size)).nan_to_num(1.0)[..., None, None]
+        shifted = A[..., None, :, :] - value * eye
+        jacobian = blocks([[shifted / size, -v * unit / size], [v.mH, torch.zeros_like(value)]])
         push = torch.cat([push.mT[..., :-1, None] / size, push.mT[..., -1:, None]], -2)
         damping = torch.finfo(A.dtype).eps ** _CROSSING * identity(A.shape[-1] + 1, A)
         basis, triangle = torch.linalg.qr(blocks([[jacobian], [damping]]))
         rate = torch.linalg.solve_triangular(triangle, basis[..., : len(damping), :].mH @ push, upper=True)
-        return torch.cat([rate[..., :-1, :], rate[..., -1:, :] * size], -2)[..., 0].mT
+        return torch.cat([rate[..., :-1, :], rate[..., -1:, :] * unit], -2)[..., 0].mT
 
 
 class Eigen(Problem):
@@ -75,7 +94,8 @@ class Eigen(Problem):
 
     The default start is the exact decomposition. Another is a dict with "values", "vectors" or both, and each column
     then tends to the pair that its own start leads to. The residual is the norm of AV − V diag(λ) and of the columns'
-    errors in length, and for a Hermitian A also of their overlaps. A rate costs n factorisations of size n.
+    errors in length. It does not vanish if two columns find the same pair: it includes their overlaps for a Hermitian
+    A, and otherwise the errors in the traces of A and A². A rate costs n factorisations of size n.
 
     Args:
         A: a square signal, (*batch, n, n).
@@ -111,8 +131,10 @@ class Eigen(Problem):
         return _Pairs(self.state_shape)
 
     def mismatch(self, c: Coefficients, y: Tensor) -> Tensor:
-        V = y[..., :-1, :]
-        return blocks([[_error(c["A"], y)], [(V.mH @ V).triu(1) * _is_hermitian(c["A"].detach())[..., None, None]]])
+        A, V = c["A"], y[..., :-1, :]
+        hermitian = _is_hermitian(A.detach())[..., None, None]
+        missed = _missed(A, y[..., -1, :])
+        return blocks([[_error(A, y)], [(V.mH @ V).triu(1) * hermitian], [missed * ~hermitian]])
 
     def gradient(self, c: Coefficients, y: Tensor) -> Tensor:
         error, V, values = _error(c["A"], y), y[..., :-1, :], y[..., -1:, :]

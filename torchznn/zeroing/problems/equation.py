@@ -124,8 +124,9 @@ class Equation(Problem):
         shape: of y, with at most 4,096 entries.
         start: the default start; the identity for a square matrix, and ones otherwise.
         solution: a function of time that `solution` calls, if you know the answer.
-        unknowns: in place of `shape`, the shapes of several unknowns by name. The function gets them in that order.
-            Starts are then dicts, `sol.states` has each unknown, and `sol.y` is the vector of them all.
+        unknowns: in place of `shape`, the shapes of several unknowns by name. The function gets them in that order,
+            or by name if its arguments have these names. Starts are then dicts, `sol.states` has each unknown, and
+            `sol.y` is the vector of them all.
 
     >>> root = tz.Equation(lambda t, x: x**2 - (4 + t), shape=(1,))
     >>> round(tz.solve(tz.ZNN(root), None, [0.0, 5.0]).y[-1].item(), 6)

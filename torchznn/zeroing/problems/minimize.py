@@ -1,7 +1,7 @@
 """Smooth nonlinear programs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from torchznn.core.errors import InputError, SolverError, TorchZNNError
 from torchznn.core.linalg import Factor, frobenius, identity
+from torchznn.core.modes import transforming
 from torchznn.core.signals.function import FullPrecision, probe_times
 from torchznn.core.tensors import as_tensor, own_dtype, positive
 from torchznn.zeroing.error_functions.coefficients import Coefficients
@@ -114,6 +115,36 @@ class Minimize(Equation):
         if y.shape[max(y.ndim - dims, 0) :] != self.shape:
             return y
         return pad(y.reshape(*y.shape[: y.ndim - dims], -1), (0, multipliers))
+
+    def gather(self, y0: Any, t0: Any) -> Any:
+        """Multipliers start at zero, unless that leaves the conditions singular, as it does for a linear cost."""
+        starts = dict(y0) if isinstance(y0, Mapping) else {"Y": y0}
+        if not any(self.conditions.counts[1:]) or isinstance(y0, tuple) or transforming():
+            return y0
+        given = starts.get("Y")
+        x = self.default_start.value if given is None else as_tensor(given, "y0")
+        if x.is_complex() or (given is not None and self.complete(x) is x):
+            return y0
+        dtype, device = self.placement(given)
+        z = self.as_state(x.to(device, dtype), "y0")
+        time = as_tensor(t0, "t0", torch.float64, device, real=True).detach().reshape(())
+        multipliers = self._first_multipliers(time, z.detach())
+        return {**starts, "Y": (z + multipliers)[..., 0]} if multipliers.any() else y0
+
+    @torch.no_grad()
+    def _first_multipliers(self, t: Tensor, z: Tensor) -> Tensor:
+        """What to add to `z`, whose multipliers are zero: where it is singular, those that make ∇L least."""
+        n, equalities, _ = self.conditions.counts
+        error, jacobian, _ = self.error.linearize(t, z, drifting=False)
+        if not (z.numel() and error.isfinite().all() and jacobian.isfinite().all()):
+            return torch.zeros_like(z)
+        # An inactive constraint's row depends on x only by the smoothing, which is no rank to rely on.
+        singular = Factor(jacobian, eps=torch.finfo(z.dtype).eps).rank < jacobian.shape[-1]
+        fitted = -Factor(jacobian[..., :n, n:]).pinv @ error[..., :n, :]
+        # An inequality bends the Lagrangian only with a positive multiplier.
+        inequality = fitted[..., equalities:, :].abs()
+        multipliers = torch.cat([fitted[..., :equalities, :], inequality.where(inequality > 0, 1)], -2)
+        return pad(multipliers, (0, 0, n, 0)) * singular[..., None, None]
 
     def split(self, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         x, *rest = state.split(self.conditions.counts, -1)

@@ -1,11 +1,12 @@
 """Several named unknowns as one vector, and several errors as one."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchznn.core.errors import InputError
 from torchznn.core.signals.base import Constant
@@ -26,8 +27,9 @@ def plain_start(shape: tuple[int, ...]) -> Tensor:
 
 
 def joined(errors: Any) -> Any:
-    """The entries of a tuple of errors, one after another. Anything else is returned as it is."""
-    if not isinstance(errors, tuple):
+    """The entries of a tuple of errors, or of a list of unlike ones, in one tensor. Anything else stays as it is."""
+    ragged = isinstance(errors, list) and len({part.shape for part in errors if isinstance(part, Tensor)}) > 1
+    if not isinstance(errors, tuple) and not ragged:
         return errors
     parts = [part if isinstance(part, Tensor) else as_tensor(part, "The error", finite=False) for part in errors]
     if len({part.shape for part in parts}) == 1:
@@ -86,7 +88,20 @@ class OfOneVector:
 
     def __init__(self, function: Callable[..., Any], unknowns: Unknowns | None) -> None:
         self.function, self.unknowns = function, unknowns
+        self.order = _argument_order(function, list(unknowns.shapes)) if unknowns else []
 
     def __call__(self, t: Any, y: Any) -> Any:
-        arguments = [y] if self.unknowns is None else self.unknowns.parts(y).values()
-        return joined(self.function(t, *arguments))
+        if self.unknowns is None:
+            return joined(self.function(t, y))
+        parts = self.unknowns.parts(y)
+        return joined(self.function(t, *(parts[name] for name in self.order)))
+
+
+def _argument_order(function: Callable[..., Any], names: list[str]) -> list[str]:
+    """The unknowns in the order of the function's arguments, if it calls them by these names."""
+    try:
+        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    except (TypeError, ValueError):
+        return names
+    arguments = list(signature.parameters)[1 : 1 + len(names)]
+    return arguments if set(arguments) == set(names) else names

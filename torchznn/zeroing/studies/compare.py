@@ -14,7 +14,7 @@ from torchznn.core.errors import InputError
 from torchznn.core.linalg import irregular
 from torchznn.core.ode.solve import TOLERANCES, solve
 from torchznn.core.results.solution import Solution
-from torchznn.core.tensors import as_times, choice, positive
+from torchznn.core.tensors import as_tensor, as_times, choice, positive
 from torchznn.zeroing.base import Network
 from torchznn.zeroing.discrete.network import Discrete
 from torchznn.zeroing.laws.noise import RandomNoise
@@ -181,20 +181,35 @@ class _Runner:
     measure: Measure
     solver: dict[str, Any]
 
-    def _grid(self, model: Model) -> Tensor:
-        t = self.t.numpy()
-        extra = metrics.measuring_times(t)
+    def _errors(self, network: Network, sol: Solution) -> Tensor:
+        """The measure as (T, starts)."""
+        errors, shape = as_tensor(self.measure(network, sol), "measure", finite=False), _residual(network, sol).shape
+        if errors.shape != shape or errors.is_complex() or (errors < 0).any():
+            raise InputError(
+                f"measure must return a size for each time and start: real, not negative, and of shape {tuple(shape)}. "
+                f"It returns {errors.dtype} of shape {tuple(errors.shape)}. Take a norm."
+            )
+        return errors.reshape(len(errors), -1).double().cpu()
+
+    @staticmethod
+    def _joined(model: Model, t: np.ndarray, extra: np.ndarray) -> Tensor:
+        """`t` with the `extra` times, or for a discrete network with its nearest steps."""
         if isinstance(model, Discrete):
             extra = t[0] + model.dt * np.setdiff1d(np.round((extra - t[0]) / model.dt), model.steps_to(t))
         return torch.from_numpy(np.union1d(t, extra))
 
     @torch.no_grad()
     def run(self, model: Model) -> _Cell:
-        network, t = model.model if isinstance(model, Discrete) else model, self._grid(model)
+        network = model.model if isinstance(model, Discrete) else model
+        t = self._joined(model, self.t.numpy(), metrics.measuring_times(self.t.numpy()))
         # A discrete network is its own method.
         options = {} if isinstance(model, Discrete) else self.solver
         sol = solve(model, self.y0, t, on_failure="mask", **options)
-        errors = self.measure(network, sol).reshape(len(t), -1).double().cpu()
+        errors = self._errors(network, sol)
+        missing = metrics.missing_times(t, errors, sol.y.reshape(*errors.shape, -1), self.threshold)
+        if len(finer := self._joined(model, t.numpy(), missing)) > len(t):
+            t, sol = finer, solve(model, self.y0, finer, on_failure="mask", **options)
+            errors = self._errors(network, sol)
         settling = metrics.settling_times(t, errors, self.threshold)
         steady = _median(metrics.steady_errors(t, errors))
         figures = {
@@ -228,8 +243,8 @@ class _Runner:
         for nudge in (0, (absolute + relative * size) * irregular(y).to(y)):
             measurements = Measurements(assembly, t, y.shape[1:-2])
             measurements.add(c, {**states, "Y": y + nudge})
-            found.append(self.measure(network, measurements.solution({})))
-        return _median((found[1] - found[0]).abs().flatten().double().cpu())
+            found.append(self._errors(network, measurements.solution({})))
+        return _median((found[1] - found[0]).abs().flatten())
 
 
 def _last_states(network: Network, sol: Solution) -> dict[str, Tensor]:

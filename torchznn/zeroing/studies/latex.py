@@ -15,6 +15,9 @@ _HEADINGS = {
 }
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
 _GREEK += " upsilon phi chi psi omega"
+# The other capitals look like Latin letters, and LaTeX has no command for them.
+_CAPITALS = "A B Gamma Delta E Z H Theta I K Lambda M N Xi O Pi P Sigma Sigma T Upsilon Phi X Psi Omega"
+_SYMBOLS = {"≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "∞": "infty", "∫": "int", "‖": "Vert"}
 _ESCAPES = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -22,6 +25,10 @@ _ESCAPES = str.maketrans(
         # After a line's end, LaTeX would take these for its arguments.
         **{character: f"{{{character}}}" for character in "[*"},
         **{chr(ord("α") + i): name if name == "o" else f"$\\{name}$" for i, name in enumerate(_GREEK.split())},
+        **{chr(0x391 + i): f"$\\{name}$" if name[1:] else name for i, name in enumerate(_CAPITALS.split())},
+        **{character: f"$\\{name}$" for character, name in _SYMBOLS.items()},
+        **{chr(ord("₀") + digit): f"$_{digit}$" for digit in range(10)},
+        "\N{MINUS SIGN}": "$-$",
         "\\": r"\textbackslash{}",
         "^": r"\textasciicircum{}",
         "~": r"\textasciitilde{}",

@@ -17,6 +17,12 @@ MIN_SETTLED_SHARE = 0.1
 DIP_MARGIN = 2.0
 #: The steady error is measured over this last share of the run.
 STEADY_SHARE = 0.2
+# An error that falls by more than this factor between two times is not taken to fall exponentially.
+_PLUNGE = 1e-4
+# Settling times are found to this share of themselves, with at most this many further times in one pass.
+_PRECISION, _MOST_TIMES = 2e-3, 512
+# The first step may hold this share of the effort.
+_FIRST_EFFORT = 0.02
 
 
 def distance(sol: Solution, target: Tensor) -> Tensor:
@@ -63,7 +69,7 @@ def settling_times(t: Tensor, errors: Tensor, level: float) -> Tensor:
             continue
         above, below = column[row - 1 : row + 1].tolist()
         # Errors fall exponentially, unless they have reached zero.
-        share = math.log(above / level) / math.log(above / below) if 1e-6 * above < below else 1.0
+        share = math.log(above / level) / math.log(above / below) if _PLUNGE * above < below else 1.0
         found.append(times[row - 1] + share * (times[row] - times[row - 1]) - times[0])
     return t.new_tensor(found)
 
@@ -86,3 +92,22 @@ def measuring_times(t: np.ndarray) -> np.ndarray:
     after = np.searchsorted(t, extra).clip(1, len(t) - 1)
     spacing = np.gradient(extra)
     return np.asarray(extra[np.minimum(extra - t[after - 1], t[after] - extra) > 0.6 * spacing])
+
+
+def missing_times(t: Tensor, errors: Tensor, y: Tensor, level: float) -> np.ndarray:
+    """Times to add where `t` is too coarse: before a transient that is over at once, and where an error plunges."""
+    times, found = t.numpy(), [np.zeros(0)]
+    if (efforts(t[:2], y[:2]) > _FIRST_EFFORT * efforts(t, y)).any():
+        found.append(times[0] + (times[1] - times[0]) * np.geomspace(1e-6, 1, 80)[:-1])
+    # A finite-time law reaches zero anywhere between two times, and its last stretch is no exponential.
+    last_above = len(times) - 1 - (errors.numpy()[::-1] >= level).argmax(0)
+    rows = {
+        row
+        for row, column in zip(last_above, errors.T.numpy(), strict=True)
+        if row + 1 < len(times) and column[row + 1 : row + 3].min() <= _PLUNGE * column[row]
+    }
+    for row in rows - {0}:
+        before, after = times[row : row + 2]
+        parts = math.ceil((after - before) / (_PRECISION * (before - times[0])))
+        found.append(np.linspace(before, after, min(parts, _MOST_TIMES // len(rows)) + 1)[1:-1])
+    return np.setdiff1d(np.concatenate(found), times)

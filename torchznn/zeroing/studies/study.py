@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchznn.core.errors import InputError
 from torchznn.core.io.csv_writer import write_csv
 from torchznn.core.io.files import PathLike, atomic
 from torchznn.core.results.base import Result
@@ -83,6 +84,10 @@ class Study(Result, kind="zeroing.study"):
 
     def draw(self, axes: "Axes", noise: str | None = None, models: list[str] | None = None) -> None:
         """Draw the `models`' errors under one `noise`: the median of the starts, in a band from least to largest."""
+        if noise is not None and noise not in self.noises:
+            raise InputError(f"noise must be one of the names {self.noises}; got {noise!r:.80}.")
+        if strange := [name for name in models or [] if name not in self.models]:
+            raise InputError(f"models must be a list of the names {self.models}; got {strange!r:.80}.")
         column, t = 0 if noise is None else self.noises.index(noise), self.t.numpy()
         for row, name in enumerate(self.models):
             if models is not None and name not in models:
@@ -140,7 +145,7 @@ class Study(Result, kind="zeroing.study"):
         return figure
 
     def save(self, path: PathLike) -> None:
-        """Write the table (.tex, .csv), the figure (.pdf, .eps, .svg, .png), or all numbers (.mat; else as .npz)."""
+        """Write the table (.tex, .csv), the figure (.pdf, .eps, .svg, .png), or all numbers (.mat, .npz)."""
         suffix = Path(path).suffix.lower()
         if suffix == ".csv":
             write_csv(Path(path), self.to_pandas())
@@ -152,8 +157,11 @@ class Study(Result, kind="zeroing.study"):
                     self._save_matlab(scratch)
                 else:
                     self._save_figure(scratch, suffix[1:])
-        else:
+        elif suffix in (".npz", ""):
             super().save(path)
+        else:
+            formats = ", ".join([".tex", ".csv", *FIGURE_FORMATS, ".mat"])
+            raise InputError(f"A study is saved as {formats} or .npz; got {Path(path).name!r:.80}.")
 
     def _save_figure(self, path: Path, kind: str) -> None:
         from matplotlib import pyplot, rc_context
