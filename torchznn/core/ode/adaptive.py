@@ -284,10 +284,11 @@ class _Run:
         pace = self.pace
         if pace.in_doubt:
             pace.errors = np.maximum(pace.errors, np.minimum(member_errors(self.flow, self._error), 1.0))
+        budget = pace.budget + self.settings.steps_before
         if pace.spent >= pace.budget:
-            cause = f"the budget of {pace.budget:,} steps is spent"
+            cause = f"the budget of {budget:,} steps is spent"
         elif pace.hopeless:
-            cause = f"steps of {pace.step:.1e} cannot reach the end within {pace.budget:,} steps"
+            cause = f"steps of {pace.step:.1e} cannot reach the end within {budget:,} steps"
         elif pace.chatters:
             cause = f"every other step fails, and at {pace.step:.1e} a step the run would take much of max_steps"
         else:

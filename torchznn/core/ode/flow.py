@@ -49,6 +49,8 @@ class Settings:
     surveyed: bool = True
     progress: Callable[[float], None] | None = None
     atol_given: bool = True
+    #: The steps that earlier stretches of the run have taken, beside the `max_steps` that are left for this one.
+    steps_before: int = 0
 
 
 @dataclass(frozen=True)

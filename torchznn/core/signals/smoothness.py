@@ -18,8 +18,8 @@ _ROUNDINGS = 30
 
 
 @functools.lru_cache(maxsize=16)
-def _mixing(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return constant(mixing(count), dtype, device)
+def _mixing(first: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return constant(mixing(first + count)[first:], dtype, device)
 
 
 class Smoothness:
@@ -38,12 +38,15 @@ class Smoothness:
         flat = [as_real(value.detach()).reshape(len(value), -1) for value in values]
         if not self._weights:
             self.eps = max(self.eps, *(torch.finfo(part.dtype).eps for part in flat))
-            self._weights = [self._weigh(part) for part in flat]
+            for part in flat:
+                self._weights.append(self._weigh(part))
         self._prints.append(functools.reduce(torch.add, map(torch.mv, flat, self._weights)))
 
     def _weigh(self, values: Tensor) -> Tensor:
         sizes = values[:: max(len(values) // 4, 1)].abs().amax(0)
-        return _mixing(len(sizes), sizes.dtype, sizes.device) / sizes.add_(_LEAST_SHARE * sizes.max() + 1e-30)
+        # The weights go on from the last signal's, or opposite jumps of two signals would cancel.
+        mixed = _mixing(sum(map(len, self._weights)), len(sizes), sizes.dtype, sizes.device)
+        return mixed / sizes.add_(_LEAST_SHARE * sizes.max() + 1e-30)
 
     def holds(self, times: np.ndarray) -> bool:
         """Whether every nine neighbours of the `times` lie on a polynomial, for the range of the values."""

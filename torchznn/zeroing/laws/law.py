@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchznn.core.errors import InputError
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
-from torchznn.core.modes import is_pure
+from torchznn.core.modes import is_pure, transforming
 from torchznn.core.ode.flow import Settings, by_time
 from torchznn.core.signals.base import Signal
 from torchznn.core.signals.convert import as_signal
@@ -223,7 +223,7 @@ class Law(nn.Module):
         )
         try:
             with torch.no_grad():
-                whole = self.activate(e.clone().requires_grad_())
+                whole = self.activate(e.clone() if transforming() else e.clone().requires_grad_())
                 apart = torch.cat([self.activate(part) for part in e.clone().split(1)])
             elementwise = whole.shape == e.shape and torch.allclose(whole, apart, equal_nan=True)
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:

@@ -188,4 +188,4 @@ class Route(ABC):
 
     def report_progress(self, time: float) -> None:
         if self.settings.progress and self.span:
-            self.settings.progress((time - self.times[0]) / self.span)
+            self.settings.progress(float(time - self.times[0]) / self.span)

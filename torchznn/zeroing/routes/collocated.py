@@ -13,6 +13,7 @@ from torchznn.core.ode.collocation.basis import radau_basis
 from torchznn.core.ode.collocation.mesh import mesh_for
 from torchznn.core.ode.collocation.method import METHOD
 from torchznn.core.ode.collocation.nonlinear import MOST_UNKNOWNS
+from torchznn.core.ode.collocation.rest import hides_gradient, plan_from_nearby
 from torchznn.core.ode.collocation.windows import USUAL_WINDOW, Effort, stall_message, windows
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
@@ -27,7 +28,9 @@ from torchznn.zeroing.routes.vector_field import NetworkFlow
 
 # After this many windows with a miss, for an affine field and for another, stepping is the cheaper way on.
 _PATIENCE, _NONLINEAR_PATIENCE = 16, 6
-# It then goes at least this share of the run.
+# A first, unchecked run looks for poles ahead after this many.
+_MISSES_BEFORE_A_CHECK = 8
+# Stepping goes at least this share of the run.
 _LEAST_DETOUR = 0.1
 # Newton's method first gets this many panels, to see how far it reaches.
 _FIRST_NONLINEAR_WINDOW = 6
@@ -111,6 +114,9 @@ class Collocated(Stepping):
         patience = math.inf if self.named else _PATIENCE if solver.affine else _NONLINEAR_PATIENCE
         first_window = USUAL_WINDOW if solver.affine else _FIRST_NONLINEAR_WINDOW
         self.effort = Effort(solver.window(y, basis), budget, patience, first_window)
+        if self.assembly.law.order and self._hides_gradient(rest, y, solver.tolerance):
+            plan_from_nearby(solver, y, mesh, basis, solver.tolerance, self.effort)
+        checked, last_needed = not seen, math.inf
         for stretch in windows(solver, y, mesh, basis, solver.tolerance, self.effort):
             now, y = stretch.stop, stretch.last
             seen.append(solver.seen.first(len(stretch.panels.times)))
@@ -118,8 +124,21 @@ class Collocated(Stepping):
             for chunk in chunks(len(outputs), self.size):
                 self.measure(outputs[chunk], stretch(outputs[chunk]))
             self.report_progress(now)
+            if not checked and self.effort.misses > _MISSES_BEFORE_A_CHECK:
+                # Panels creep toward a pole for long, although nothing is needed after the last output before it.
+                stops = self.stops(segment, bool(seen[0].shapes))
+                checked, last_needed = True, self.last_outputs(stops, segment, now).min()
+            if now >= last_needed:
+                break
         self.count({"method": METHOD, **self.effort.stats(basis)})
         return now, y
+
+    def _hides_gradient(self, segment: Segment, y: Tensor, tolerance: Tolerance) -> bool:
+        """Whether the start is exact. A law with states of its own may swing, which no graded mesh foresees."""
+        c = self.coefficients(np.array([max(segment.start, segment.first)]))
+        return hides_gradient(
+            self.assembly.error_functions[-1].error(c, self.assembly.unpack(y[None]))[0], y, tolerance
+        )
 
     @torch.no_grad()
     def _decay_rates(self, head: Coefficients, start: States) -> tuple[float, float]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torchznn.core.guards import first_order_only, is_differentiated
 from torchznn.core.jacobians import as_real, from_real
 from torchznn.core.linalg import frobenius
-from torchznn.core.modes import to_numpy
+from torchznn.core.modes import may_differentiate, to_numpy
 from torchznn.core.ode.collocation.accuracy import Tolerance, real_size
-from torchznn.core.ode.collocation.continuation import Branches, Equations, Followed, follow
+from torchznn.core.ode.collocation.branches import Branches, Equations
+from torchznn.core.ode.collocation.continuation import Followed, follow
 from torchznn.core.ode.collocation.panels import upload
 from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
@@ -137,13 +138,16 @@ class Continued(ErrorCoordinates):
     def state(self, function: ErrorFunction, c: Coefficients, earlier: States, error: Tensor | None) -> Tensor:
         y = self.followed[self.used : self.used + len(c.t)]
         self.used += len(c.t)
-        # The start's error depends on all that the error function does, and the path on that.
-        if not is_differentiated(self.paths[0].first) and not is_differentiated(error):
+        # The start's error depends on all that the error function does, unless it branches on the time in Python.
+        tracked = is_differentiated(self.paths[0].first) or is_differentiated(error)
+        if not tracked and (self.assembly.problem.vectorized or not may_differentiate()):
+            return y
+        excess = function.error(c, {"Y": y}) - (0 if error is None else error)
+        if not is_differentiated(excess):
             return y
         # A step of Newton's method, of length zero, carries the gradient: the implicit function theorem.
         with torch.no_grad():
             jacobian = function.jacobian(c, y)[1].detach()
-        excess = function.error(c, {"Y": y}) - (0 if error is None else error)
         column = as_real(excess - excess.detach()).reshape(*jacobian.shape[:-1], 1)
         step = (torch.linalg.inv_ex(jacobian).inverse.nan_to_num(0, 0, 0) @ column).reshape(as_real(y).shape)
         return y - first_order_only(from_real(step, y), "A solution by continuation")

@@ -39,5 +39,6 @@ class Modal(Route):
             share = torch.expm1(-elapsed * assembly.law.gain.to(elapsed)[..., None, None] * rates)
             states = first + modes.scale((share / rates if descends else share).to(modes.rates.dtype), way)
             self.measurements.add(c, {"Y": states})
+            self.report_progress(outputs[chunk][-1])
         self.stats["method"] = "closed form"
         return start

@@ -12,7 +12,7 @@ from torchznn.core.ode.flow import Segment, Settings
 from torchznn.zeroing.assembly import Assembly
 from torchznn.zeroing.error_functions.base import States
 from torchznn.zeroing.problems.base import chunks
-from torchznn.zeroing.routes.base import NotApplicable, Route
+from torchznn.zeroing.routes.base import NotApplicable, Route, Stop
 from torchznn.zeroing.routes.rank_check import watch_times
 from torchznn.zeroing.routes.vector_field import NetworkFlow
 
@@ -33,14 +33,8 @@ class Stepping(Route):
 
     def cross_checked(self, segment: Segment, now: float, y: Tensor, watched: bool) -> States:
         """Find the segment's poles and changes of rank, then go on from `now` as far as they let each member."""
-        stops = self.poles(segment)
-        if watched and not self.assembly.problem.constant:
-            times = watch_times(segment, np.zeros(0), self.settings)
-            times = times[times < max((pole.times.max() for pole in stops), default=np.inf)]
-            stops += map(self.stop_for, self.rank_changes(self.volumes(times)))
-        last_outputs = np.full(self.batch, np.inf)
-        for stop in stops:
-            last_outputs = np.minimum(last_outputs, self._last_output_before(stop.times, segment, now))
+        stops = self.stops(segment, watched)
+        last_outputs = self.last_outputs(stops, segment, now)
         for end in np.unique(np.minimum(last_outputs, segment.stop)).tolist():
             y = self.advance(segment, now, end, y)
             now = end
@@ -49,6 +43,22 @@ class Stepping(Route):
             if self.failures.mask.all():
                 break
         return self.assembly.unpack(y)
+
+    def stops(self, segment: Segment, watched: bool) -> list[Stop]:
+        """The segment's poles, and its changes of rank if any matrix is `watched`."""
+        stops = self.poles(segment)
+        if watched and not self.assembly.problem.constant:
+            times = watch_times(segment, np.zeros(0), self.settings)
+            times = times[times < max((pole.times.max() for pole in stops), default=np.inf)]
+            stops += map(self.stop_for, self.rank_changes(self.volumes(times)))
+        return stops
+
+    def last_outputs(self, stops: list[Stop], segment: Segment, now: float) -> np.ndarray:
+        """The time to which each member has to be taken before it stops; infinity if it does not."""
+        times = np.full(self.batch, np.inf)
+        for stop in stops:
+            times = np.minimum(times, self._last_output_before(stop.times, segment, now))
+        return times
 
     def _last_output_before(self, times: np.ndarray, segment: Segment, now: float) -> np.ndarray:
         trusted = segment.start + (1 - POLE_MARGIN) * (times - segment.start)
@@ -59,11 +69,13 @@ class Stepping(Route):
         """Measure the outputs from `now` to `stop`, and return the packed state there."""
         outputs = self.outputs(segment, stop)
         times = np.unique(np.concatenate([[now, stop], outputs]))
+        steps_left = max(self.settings.max_steps - self.stats.get("steps", 0), 1)
         settings = self.settings_for(
             stop - now,
             method=self.stepping_method,
             horizon=float(self.times[-1]),
-            max_steps=max(self.settings.max_steps - self.stats.get("steps", 0), 1),
+            max_steps=steps_left,
+            steps_before=self.settings.max_steps - steps_left,
             progress=self.settings.progress and (lambda share: self.report_progress(now + share * (stop - now))),
         )
         flow = NetworkFlow(self.assembly, y, self.ranks, self.settings)

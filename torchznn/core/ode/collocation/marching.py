@@ -1,12 +1,13 @@
 """Many small systems, each on a clock of its own, so that a kink in one costs the others nothing.
 
 Every round takes one panel for each system that has not arrived, all in one batch. What depends on time comes from
-a table, since the systems need it at different times.
+a table, since the systems need it at different times. The table's own panels are called cells here.
 """
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -87,6 +88,16 @@ class Front:
     rounds: int = 0
 
 
+class _Kept(NamedTuple):
+    """The panels that passed in one round, each in a cell of the table."""
+
+    members: np.ndarray
+    cells: np.ndarray
+    starts: np.ndarray
+    widths: np.ndarray
+    values: Tensor
+
+
 def march(
     system: SmallSystem, inputs: Inputs, front: Front, basis: Basis, tolerance: Tolerance, most_rounds: int
 ) -> tuple[Patchwork, Front] | None:
@@ -95,9 +106,9 @@ def march(
     count = len(front.widths)
     states, planned, rounds = front.states.detach().clone(), front.widths.copy(), front.rounds
     slopes = torch.zeros_like(states)
-    now, cells = np.full(count, edges[0]), np.zeros(count, dtype=np.int64)
-    kinks = np.full(count, math.inf)
-    kept: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
+    # Each member's time, the cell that it is in, and the time of a kink that it has seen ahead.
+    now, cells, kinks = np.full(count, edges[0]), np.zeros(count, dtype=np.int64), np.full(count, math.inf)
+    kept: list[_Kept] = []
     with torch.no_grad():
         while len(members := np.flatnonzero(cells < len(edges) - 1)):
             rounds += 1
@@ -106,34 +117,43 @@ def march(
                 return None
             ends = _ends(starts, planned[members], np.minimum(edges[cell + 1], kinks[members]))
             widths = ends - starts
-            own = inputs.at(members, cell, starts[:, None] + widths[:, None] * basis.nodes).detach()
-            values, errors = _panel(system, own, states[index], slopes[index], widths, basis, tolerance)
+            at_nodes = inputs.at(members, cell, starts[:, None] + widths[:, None] * basis.nodes).detach()
+            values, errors = _panel(system, at_nodes, states[index], slopes[index], widths, basis, tolerance)
 
             passed = errors <= 1
             # A panel that fails across a kink is tried again up to it, since either side may be smooth.
             places = _kinks(system, basis, values, ~passed)
             found = places < 1
             kinks[members[found]] = (starts + places * widths)[found]
-            kinks[members[passed & (ends == kinks[members])]] = math.inf
+            landed = passed & (ends == kinks[members])
+            kinks[members[landed]] = math.inf
             planned[members] = np.where(found, planned[members], _next_widths(planned[members], widths, errors, basis))
 
             moved, rows = members[passed], upload(np.flatnonzero(passed), states)
             values, index = values[rows], index[rows]
             now[moved] = ends[passed]
-            cells[moved] += ends[passed] == edges[cell[passed] + 1]
+            leaves_cell = ends == edges[cell + 1]
+            cells[moved] += leaves_cell[passed]
             states[index] = values[:, -1]
             slopes[index] = (basis.differentiation[-1] @ values) / upload(widths[passed, None], states)
-            kept.append((moved, cell[passed], starts[passed], widths[passed], values))
-    members, cells, starts, widths = (np.concatenate([record[part] for record in kept]) for part in range(4))
-    order = np.argsort(members, kind="stable")
-    values = torch.cat([record[4] for record in kept])[upload(order, states)]
-    solution = Patchwork(basis, members[order], starts[order], widths[order], values)
-    solution = _with_gradient(system, inputs, solution, cells[order], front.states)
+            kept.append(_Kept(moved, cell[passed], starts[passed], widths[passed], values))
+    solution = _with_gradient(system, inputs, basis, _by_member(kept), front.states)
     last = np.searchsorted(solution.members, np.arange(count), side="right") - 1
     return solution, Front(solution.values[upload(last, states), -1], planned, rounds)
 
 
+def _by_member(rounds: list[_Kept]) -> _Kept:
+    """The panels of all rounds, with each member's together and in the order of time."""
+    *fields, values = zip(*rounds, strict=True)
+    members, cells, starts, widths = map(np.concatenate, fields)
+    order = np.argsort(members, kind="stable")
+    return _Kept(
+        members[order], cells[order], starts[order], widths[order], torch.cat(values)[upload(order, values[0])]
+    )
+
+
 def _ends(starts: np.ndarray, widths: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Panels of about these `widths` that land on their `limits` and do not go beyond."""
     return np.where(limits - starts <= _STRETCH * widths, limits, starts + widths)
 
 
@@ -151,6 +171,7 @@ def _kinks(system: SmallSystem, basis: Basis, values: Tensor, failed: np.ndarray
     signs, points = to_numpy(switch.nan_to_num()), np.concatenate([[0.0], basis.nodes])
     before, after = signs[:, :-1], signs[:, 1:]
     crosses = failed[:, None] & (np.sign(before) * np.sign(after) < 0)
+    # The zero of a straight line between two neighbouring points.
     places = points[:-1] + np.diff(points) * before / np.where(crosses, before - after, math.inf)
     return np.where(crosses & (places > _JUST_PASSED) & (places < _NEARLY_THERE), places, 1).min(1)
 
@@ -177,6 +198,7 @@ def _panel(
         correction = torch.linalg.solve_ex(matrices, defect.flatten(1)).result.view(y.shape)
         y = system.step(inputs, y, correction, (rate, jacobian), inertia)
         sizes = to_numpy((correction.abs().amax(1) / tolerance.allowance(y)).amax(1))
+        # The next correction is taken to shrink as this one has.
         to_come = sizes * (sizes / np.maximum(previous, sizes + 1e-100))
         if not (to_come > _SMALL_CORRECTION).any():
             break
@@ -186,14 +208,14 @@ def _panel(
     return values, np.where((to_come <= _SMALL_CORRECTION) & np.isfinite(errors), errors, math.inf)
 
 
-def _with_gradient(
-    system: SmallSystem, inputs: Inputs, solution: Patchwork, cells: np.ndarray, start: Tensor
-) -> Patchwork:
-    basis, members, starts, widths, values = (getattr(solution, name) for name in Patchwork.__dataclass_fields__)
+def _with_gradient(system: SmallSystem, inputs: Inputs, basis: Basis, panels: _Kept, start: Tensor) -> Patchwork:
+    """The solution on the `panels`, made to depend on all that its rates and the members' `start` depend on."""
+    members, cells, starts, widths, values = panels
     times = starts[:, None] + widths[:, None] * basis.nodes
     if not is_tracked(start, system.rate(inputs.at(members[:1], cells[:1], times[:1]), values[:1, 1:])):
-        return solution
+        return Patchwork(basis, members, starts, widths, values)
     own = inputs.at(members, cells, times)
+    # All members' panels form one chain, which starts afresh at each member's first.
     opens = upload(np.diff(members, prepend=-1) != 0, values)
     jacobians = dense_jacobian(lambda y: system.rate(own.detach(), y), values[:, 1:], 2)
     solver = DenseSolver(basis, upload(widths, values), jacobians, opens)

@@ -67,13 +67,18 @@ class Mesh:
         fixed: Sequence[float] | np.ndarray = (),
     ) -> None:
         self.start, self.stop, self.widest = start, stop, widest
-        inner = np.unique(fixed)
-        margin = 4 * self.finest(stop)
-        self._fixed = [*inner[(inner > start + margin) & (inner < stop - margin)].tolist(), stop]
+        self._fixed = [stop]
+        self.fix(fixed)
         # The plan: between two neighbouring marks there should be that many parts, and past the last, one width.
         self._marks = np.unique(start + np.array(graded_edges(stop - start, rates, widest)))
         self._parts = np.ones(len(self._marks) - 1)
         self._width_beyond = widest
+
+    def fix(self, times: Sequence[float] | np.ndarray) -> None:
+        """Make these times edges too."""
+        if len(times):
+            inner, margin = np.union1d(self._fixed, times), 4 * self.finest(self.stop)
+            self._fixed = [*inner[(inner > self.start + margin) & (inner < self.stop - margin)].tolist(), self.stop]
 
     def finest(self, time: float) -> float:
         """The width below which a panel at `time` holds only rounding error."""

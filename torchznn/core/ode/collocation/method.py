@@ -15,6 +15,7 @@ from torchznn.core.ode.collocation.basis import radau_basis
 from torchznn.core.ode.collocation.mesh import mesh_for
 from torchznn.core.ode.collocation.nonlinear import MOST_UNKNOWNS, dense_window, solve_nonlinear
 from torchznn.core.ode.collocation.panels import Panels, Piecewise, upload
+from torchznn.core.ode.collocation.rest import hides_gradient, plan_from_nearby
 from torchznn.core.ode.collocation.windows import Attempt, Effort, stall_message, windows
 from torchznn.core.ode.flow import Segment, Settings, segments
 from torchznn.core.tensors import Rows
@@ -60,7 +61,11 @@ def collocate(field: Field, y0: Tensor, t: Tensor, rtol: float, atol: float, opt
     rows.add(y0[None])
     for segment in segments(times[0], times[-1], settings.breakpoints) if len(t) > 1 else ():
         mesh, reached = mesh_for(segment, np.ptp(times), settings, basis.degree, (0.0, 0.0)), segment.start
-        for stretch in windows(_panel_solver(mapped, segment, tolerance), y, mesh, basis, tolerance, effort):
+        solve = _panel_solver(mapped, segment, tolerance)
+        motion = (segment.stop - segment.start) * field(t.new_full((), segment.first), y)
+        if hides_gradient(motion, y, tolerance):
+            plan_from_nearby(solve, y, mesh, basis, tolerance, effort)
+        for stretch in windows(solve, y, mesh, basis, tolerance, effort):
             reached, y = stretch.stop, stretch.last
             rows.add(stretch(times[rows.filled : np.searchsorted(times, reached, side="right")]))
             if settings.progress:

@@ -22,10 +22,13 @@ _PARTS_IF_UNSOLVED = 3.0
 USUAL_WINDOW = 48
 # At a kink it has only this many more.
 _SPARE_PANELS = 12
+# Where the equations were solved in only some panels, the next attempt has this many more than those.
+_BEYOND_THE_SOLVED = 2
 # The patience with misses doubles with this many panels that have passed.
 _PANELS_TO_DOUBLE_PATIENCE = 50
 # After this many panels a run gives up if, at its pace, it would need this many times its budget.
 _PANELS_TO_JUDGE_PACE, _PACE_MARGIN = 5000, 3.0
+# A window holds about this many numbers, in at most so many panels.
 _NUMBERS_A_WINDOW = 2**22
 _MOST_PANELS_A_WINDOW = 512
 
@@ -86,7 +89,7 @@ def window_for(numbers_a_panel: int) -> int:
 def stall_message(time: float, effort: Effort) -> str:
     """Why `windows` ended at `time`."""
     if effort.spent:
-        cause = f"the budget of {effort.most_panels:,} panels does not suffice. Loosen rtol, raise max_steps, or"
+        cause = "the budget of panels does not suffice. Loosen rtol, raise max_steps, or"
     else:
         cause = "the panels have shrunk to nothing. The system has a pole there, or a jump; declare its time, or"
     return f"collocation stopped at t = {time:.6g}: {cause} try method='auto'."
@@ -102,47 +105,66 @@ def windows(
 ) -> Iterator[Piecewise]:
     """The solution from `start` over the `mesh`, a stretch at a time.
 
+    Of a window's panels, the first few are *solved*: they satisfy the collocation equations. Of those, the first few
+    have *passed*: they are accurate too. A *miss* is a window in which some have not.
+
     It ends early if the panels shrink to nothing or the `effort` is spent, so compare the last stretch's `stop`
     with that of the mesh.
     """
     now, state, guess = mesh.start, start, None
-    count, previous_width, suspect_until = min(effort.window, effort.first_window), math.inf, -math.inf
+    count, previous_width = min(effort.window, effort.first_window), math.inf
+    # The end of the panel that failed last. Another failure before it shows a kink.
+    suspect_until = -math.inf
     while now < mesh.stop and not effort.spent:
         panels = Panels(mesh.edges(now, count, previous_width), basis)
         values, solved = solve(panels, state, guess)
         errors = to_numpy(tolerance.truncation(basis, values.detach()).amax(1))
         solved = min(solved, leading(np.isfinite(errors)))
         passed = leading(errors[:solved] <= 1)
+        at_a_kink = panels.edges[passed] < suspect_until
 
-        parts = parts_for(errors, basis.degree)
-        parts[solved:] = 1.0
-        if passed < solved and panels.edges[passed] < suspect_until:
-            parts[passed] = parts_for(errors, _ORDER_AT_A_KINK)[passed]
-        elif passed == solved < len(panels) and (passed == 0 or not np.isfinite(errors[passed])):
-            parts[passed] = _PARTS_IF_UNSOLVED
-        mesh.revise(panels.edges, parts)
+        mesh.revise(panels.edges, _parts(errors, solved, passed, at_a_kink, basis.degree))
         effort.passed += passed
         effort.failed += len(panels) - passed
-
         if passed == len(panels):
             count = min(2 * count, effort.window)
         else:
             effort.misses += 1
-            spare = _SPARE_PANELS if panels.edges[passed] < suspect_until else USUAL_WINDOW
-            count = min(solved + 2 if solved < len(panels) else 2 * passed + spare, effort.window)
+            count = min(_count_after_a_miss(len(panels), solved, passed, at_a_kink), effort.window)
             suspect_until = panels.edges[passed + 1]
         guess = Piecewise(panels.first(solved), values.detach()[:solved]) if solved else None
 
-        if passed:
-            if values.requires_grad and solved < len(panels):
-                # What went wrong in the later panels would reach the gradient as 0·∞.
-                values, solved = solve(panels.first(passed), state, guess)
-                if solved < passed:
-                    return
-            stretch = Piecewise(panels.first(passed), values[:passed])
-            now, state = stretch.stop, stretch.last
-            effort.progress = (now - mesh.start) / (mesh.stop - mesh.start)
-            previous_width = now - panels.edges[passed - 1]
-            yield stretch
-        elif panels.edges[1] - now <= 2 * mesh.finest(now):
-            return
+        if not passed:
+            if panels.edges[1] - now <= 2 * mesh.finest(now):
+                return
+            continue
+        if values.requires_grad and solved < len(panels):
+            # What went wrong in the later panels would reach the gradient as 0·∞.
+            values, solved = solve(panels.first(passed), state, guess)
+            if solved < passed:
+                return
+        stretch = Piecewise(panels.first(passed), values[:passed])
+        now, state = stretch.stop, stretch.last
+        effort.progress = (now - mesh.start) / (mesh.stop - mesh.start)
+        previous_width = now - panels.edges[passed - 1]
+        yield stretch
+
+
+def _parts(errors: np.ndarray, solved: int, passed: int, at_a_kink: bool, degree: int) -> np.ndarray:
+    """Into how many parts to cut each panel of a window, whose first to fail is the one with the index `passed`."""
+    parts = parts_for(errors, degree)
+    # The error of a panel that was not solved says nothing of its width.
+    parts[solved:] = 1.0
+    if passed < solved and at_a_kink:
+        parts[passed] = parts_for(errors, _ORDER_AT_A_KINK)[passed]
+    elif passed == solved < len(errors) and (passed == 0 or not np.isfinite(errors[passed])):
+        # Any other unsolved panel may have lacked only a good start, which it has now.
+        parts[passed] = _PARTS_IF_UNSOLVED
+    return parts
+
+
+def _count_after_a_miss(tried: int, solved: int, passed: int, at_a_kink: bool) -> int:
+    """The panels of the next window."""
+    if solved < tried:
+        return solved + _BEYOND_THE_SOLVED
+    return 2 * passed + (_SPARE_PANELS if at_a_kink else USUAL_WINDOW)

@@ -8,6 +8,7 @@ from torchznn.core.linalg import identity
 from torchznn.core.ode.collocation.accuracy import Tolerance, degree_for
 from torchznn.core.ode.collocation.affine import LinearMap, Term, solve_affine
 from torchznn.core.ode.collocation.panels import Panels, Piecewise
+from torchznn.core.ode.collocation.rest import hides_gradient, plan_from_nearby
 from torchznn.core.ode.collocation.windows import Attempt, Effort, window_for, windows
 from torchznn.zeroing.laws.law import Law, Moment
 from torchznn.zeroing.routes.law.run import LawRun, Piece, Way, basis_for, flat_piece
@@ -33,7 +34,11 @@ class Affine(Way):
         basis = basis_for(degree_for(settings.rtol, len(settings.knots)), state)
         effort = Effort(window_for(_COPIES * basis.degree * state.numel()), settings.max_steps, _PATIENCE)
         mesh = run.mesh(start, basis, self._rates())
-        self.stretches = windows(self._solve, state.flatten(-3, -2).mT, mesh, basis, self.tolerance, effort)
+        first = state.flatten(-3, -2).mT
+        # Without states of its own the error only decays, and the mesh is graded for that.
+        if run.law.order and hides_gradient(first, first, self.tolerance):
+            plan_from_nearby(self._solve, first, mesh, basis, self.tolerance, effort)
+        self.stretches = windows(self._solve, first, mesh, basis, self.tolerance, effort)
 
     def advance(self, wanted: float) -> Piece | None:
         stretch = next(self.stretches, None)

@@ -111,7 +111,7 @@ class OwnClocks(Way):
         first = run.moment(np.array([start]), state)
         self.columns = self._columns(first)
         gain: Any = first.gain
-        self.front = Front(entries, np.full(len(entries), 1 / max(float(gain.detach().max()), 1 / run.span)))
+        self.front = Front(entries, np.full(len(entries), 1 / max(float(gain.detach().max()), 1 / (run.span or 1))))
         rtol = max(_TABLE_TOLERANCE * settings.rtol, 16 * torch.finfo(state.dtype).eps)
         basis = basis_for(degree_for(rtol, len(settings.knots)), entries)
         window = window_for(_USUAL_PANELS * self.basis.degree * entries.numel())

@@ -1,0 +1,38 @@
+"""Panels for the gradient of a state at rest, which shows nothing of the motion that a change of its start sets off."""
+
+import copy
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from torchznn.core.guards import is_differentiated
+from torchznn.core.ode.collocation.accuracy import Tolerance
+from torchznn.core.ode.collocation.basis import Basis
+from torchznn.core.ode.collocation.mesh import Mesh
+from torchznn.core.ode.collocation.windows import Effort, PanelSolver, windows
+from torchznn.core.tensors import irregular_like
+
+# A motion of fewer tolerances than this is resolved too coarsely for its gradient.
+_AT_REST = 1e4
+# A start nearby differs by this share, and by so many absolute tolerances.
+_NUDGE, _NUDGE_TOLERANCES = 1e-2, 1e6
+
+
+def hides_gradient(motion: Tensor, state: Tensor, tolerance: Tolerance) -> bool:
+    """Whether the `motion` that a `state` has before it is differentiated, and is too small to see in some member."""
+    if not is_differentiated(motion):
+        return False
+    moves, sizes = (x.detach().abs().reshape(*x.shape[: tolerance.batch_dims], -1).amax(-1) for x in (motion, state))
+    return bool((moves < _AT_REST * (tolerance.atol + tolerance.rtol * sizes)).any())
+
+
+@torch.no_grad()
+def plan_from_nearby(
+    solve: PanelSolver, start: Tensor, mesh: Mesh, basis: Basis, tolerance: Tolerance, effort: Effort
+) -> None:
+    """Give the `mesh` the edges that a run from near the `start` needs, as far as that run gets."""
+    distance = _NUDGE * start.abs() + min(_NUDGE_TOLERANCES * float(tolerance.atol), _NUDGE)
+    nearby = (start + distance * irregular_like(start)).detach()
+    stretches = windows(solve, nearby, copy.copy(mesh), basis, tolerance, dataclasses.replace(effort))
+    mesh.fix([edge for stretch in stretches for edge in stretch.panels.edges[1:]])
