@@ -159,6 +159,40 @@ def test_an_angle_takes_the_short_way_and_may_wrap(model):
     assert run.error[0].item() == pytest.approx(math.tau - 5.8) and run.error[-1] < 0.02
 
 
+@pytest.mark.parametrize("model", [Arx([1.0], [0.2]), Arx([-0.5, 1.5], [0.1])], ids=["one", "two"])
+@pytest.mark.parametrize(
+    ("lowest", "limits", "start", "reference", "end"),
+    [
+        (0, (-1, 1), 0.5, -0.5, -0.5),
+        (0, (-1, 1), -0.5, 1.5, 1.0),
+        (-math.pi, (None, 3.5), 2.5, 4.0, 3.5),
+        (-math.pi, (-7, 3.5), 2.5, 4.0, 3.5),
+        (-math.pi, (-2.8, 2.8), 2.5, -2.5, -2.5),
+        (0, (-math.pi, math.pi), 3.0, -3.0, -3.0),
+    ],
+)
+def test_the_limits_of_an_angle_stay_where_they_are_when_its_sensor_wraps(model, lowest, limits, start, reference, end):
+    mpc = tz.PredictiveController(model, 8, 1, 0.01, angles=[0], bounds=(-8, 8), output_bounds=limits)
+    ys, u = [tensor([start])] * model.output_lags, [0.0]
+    for _ in range(15):
+        plan = mpc.step((ys[-1] - lowest) % math.tau + lowest, [reference], u)
+        u = plan.u[0]
+        ys.append(model.advance(torch.stack(ys[-model.output_lags :]), u[None]))
+        assert plan.converged and ys[-1] < limits[1] + 1e-3
+    assert ys[-1].item() == pytest.approx(end, abs=0.01)
+
+
+def test_an_angle_may_start_on_another_turn_than_its_limits_or_be_given_them_later():
+    model = Arx([1.0], [0.2])
+    mpc = tz.PredictiveController(model, 8, 1, 0.01, angles=[0], output_bounds=(-1, 1))
+    run = tz.closed_loop(model, mpc, [6.0], 0.5 * ones(12, 1))
+    assert not run.violation.any() and run.y[-1].item() == pytest.approx(math.tau + 0.5, abs=0.01)
+    mpc = tz.PredictiveController(model, 8, 1, 0.01, angles=[0])
+    mpc.step([6.0], [6.0])
+    mpc.output_bounds = (-1, 1)
+    assert mpc.step([6.0], [6.0]).u.abs().max() < 1e-6
+
+
 @pytest.mark.parametrize("lags", [1, 2])
 def test_a_missing_sensor_is_bridged_by_the_model(lags):
     model = network(lags=lags)
@@ -248,6 +282,60 @@ def test_an_input_with_an_offset_is_named_and_made_up_for():
     with pytest.warns(ControlWarning, match="input 0 does not follow"):
         log = run_with_actuator(lambda u, k: u - 0.2, 80, inputs=1)
     assert (log[-10:, 0] - 1).abs().max() < 0.01
+
+
+def test_an_input_with_an_offset_is_not_taken_to_be_stuck_when_it_settles():
+    model = Arx([0.82], [0.18])
+    mpc = tz.PredictiveController(model, 10, bounds=(0, 3), output_bounds=(None, 1.0))
+    y, u = 0 * ones(1), None
+    with pytest.warns(ControlWarning, match="input 0 does not follow"):
+        for _ in range(60):
+            plan = mpc.step(y, [1.0], u)
+            assert plan.converged
+            u = plan.u[0] - 0.3
+            y = model.advance(y[None], u[None])
+    assert mpc.step(y, [0.5], u).y[-1].item() == pytest.approx(0.5, abs=0.01)
+
+
+def test_an_input_with_an_offset_is_not_taken_to_be_stuck_at_its_bound():
+    model = Arx([1.0], [0.1])
+    mpc = tz.PredictiveController(model, 10, bounds=(-1, 1), output_bounds=(None, 1.0))
+    y, u = 0 * ones(1), None
+    with pytest.warns(ControlWarning, match="input 0 does not follow"):
+        for _ in range(14):
+            plan = mpc.step(y, [1.0], u)
+            assert not plan.violation.gt(1e-4).any()
+            u = plan.u[0] - 0.1
+            y = model.advance(y[None], u[None])
+
+
+def test_a_first_guess_that_breaks_a_limit_does_not_hold_the_plan_back():
+    def field(y, u):
+        return torch.stack([y[..., 1], u[..., 0] - 4 * y[..., 0].sin() - 0.3 * y[..., 1]], -1)
+
+    settings = {"bounds": (-8, 8), "blocks": 4, "output_bounds": ([None, -1], [None, 1])}
+    falling, held = (
+        tz.PredictiveController(tz.Plant(field, 2, 1, 0.1), 10, **settings).step([2.5, 0], [3.783, 0], [0.0], guess=u)
+        for u in ([[0.0]], [[2.4]])
+    )
+    assert falling.converged and falling.cost.item() == pytest.approx(held.cost.item(), rel=1e-2)
+
+
+def test_empty_tanks_get_the_same_weights_in_any_units():
+    class Tanks(Linear):
+        def advance(self, y, u):
+            level = y[..., -1, :] / self.unit
+            outflow = 0.2 * level.clamp_min(0).sqrt()
+            return self.unit * (level - outflow + torch.cat([u[..., -1, :], outflow[..., :1]], -1))
+
+    sizes = []
+    for unit in (tensor([1, 1]), tensor([1e3, 1e-3])):
+        model = Tanks(CART.matrix[:, :2], CART.matrix[:, 2:])
+        model.unit = unit
+        mpc = tz.PredictiveController(model, 8, bounds=(0, 0.5))
+        mpc.step([0.0, 0.0], unit)
+        sizes.append(mpc.tuning.output_size / unit)
+    torch.testing.assert_close(*sizes)
 
 
 def test_noise_on_a_reported_input_is_no_fault():

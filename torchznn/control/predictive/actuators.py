@@ -11,6 +11,8 @@ _STEADY = 0.5
 _PATIENCE = 4
 # An input that makes less than this share of the move that it missed has not moved.
 _STILL = 0.1
+# Any move counts that is the command's own to within this share, as under an offset.
+_ALONG = 0.5
 # The share of a systematic miss that is added to the next command, and the most of the input's size that is.
 _PUSH_RATE = 0.3
 _MOST_PUSH = 0.2
@@ -27,6 +29,8 @@ class Following:
     push: Array
     #: Flags for the inputs that stay where they are, so that the others must do without them.
     stuck: Array
+    #: The command that all this is about.
+    command: Array
 
     @property
     def lagging(self) -> Array:
@@ -46,15 +50,19 @@ def follow(
         if not xp.some(disobeyed):
             return None
         nothing = xp.zeros(applied.shape)
-        last = Following(nothing, nothing, nothing, nothing > 0)
+        last = Following(nothing, nothing, nothing, nothing > 0, before)
 
     miss = disobeyed * (command - last.push - applied)
     steady = abs(miss - last.miss) < _STEADY * abs(miss)
     samples = steady * (last.samples + 1)
     lagging = samples >= _PATIENCE
     moved = abs(applied - before) > xp.maximum(_STILL * abs(miss), tolerance)
-    stuck = (last.stuck | lagging) & ~moved
+    asked = command - last.command
+    went_along = abs(applied - before - asked) < _ALONG * abs(asked)
+    # Under a command that rests on its bound, an offset looks the same, unless the miss is too large for one.
+    tried = (abs(asked) > tolerance) | (abs(miss) > (_MOST_PUSH * sizes if pushes else tolerance))
+    stuck = (last.stuck | (lagging & tried)) & ~moved & ~went_along
 
     push = disobeyed * (last.push + pushes * (lagging | (last.push != 0)) * _PUSH_RATE * miss)
     push = clip(xp, push, -_MOST_PUSH * sizes, _MOST_PUSH * sizes)
-    return Following(miss, samples, push, stuck) if xp.some(disobeyed | stuck) else None
+    return Following(miss, samples, push, stuck, command) if xp.some(disobeyed | stuck) else None

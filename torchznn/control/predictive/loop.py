@@ -145,8 +145,8 @@ class Loop:
     def errors(self, first: int = 0) -> Tensor:
         """y − reference from a sample on, (n, *batch, ny), the short way round for angles."""
         errors = self._stacked(self._y[first:]) - self.scenario.reference[:, first : len(self._y)]
-        if angles := self.controller.settings.angles:
-            errors = errors - Angles(self.xp, self.plant, angles).turns(errors)
+        if self.controller.settings.angles:
+            errors = errors - Angles(self.xp, self.plant, self.controller.settings).turns(errors)
         return self._tensor(errors)
 
     def _stacked(self, samples: list[Array]) -> Array:
@@ -155,7 +155,10 @@ class Loop:
     def result(self) -> ControlRun:
         """The run so far."""
         xp, settings, (dtype, device) = self.xp, self.controller.settings, self._where
-        y = self._tensor(self._stacked(self._y))
+        outputs = self._stacked(self._y)
+        y = limited = self._tensor(outputs)
+        if settings.angles:
+            limited = self._tensor(outputs - Angles(xp, self.plant, settings).turns_off_arc(outputs[:, :1]))
         cost, converged, iterations, seconds = zip(*self._notes, strict=True)
         limits = torch.as_tensor(ends_of(xp, "output_bounds", settings, self.plant), dtype=dtype, device=device)
         return ControlRun(
@@ -168,7 +171,7 @@ class Loop:
             converged=torch.stack([torch.as_tensor(x, device=device) for x in converged]),
             iterations=torch.stack([torch.as_tensor(x, device=device) for x in iterations]),
             seconds=torch.tensor(seconds, dtype=torch.float64, device=device),
-            violation=torch.maximum(y - limits[1], limits[0] - y).clamp_min(0),
+            violation=torch.maximum(limited - limits[1], limits[0] - limited).clamp_min(0),
             output_bounds=limits,
             tracked=self._tracked,
         )

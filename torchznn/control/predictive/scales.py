@@ -72,6 +72,8 @@ def scales_of(
     xp = d.xp
     u, state = history[:, -1, : d.nu], history[:, -1, d.nu :]
     y = d.outputs_of(state)
+    # Where a slope is infinite, the gains come from secants, whose lengths must change with the units too.
+    d.units = _rough_sizes(d, history, reference, bounds, limits)
     responses = _step_responses(d, history, horizon)
     gains = xp.amax(responses, 0)
     output_gains = xp.take(gains, d.output_places, 1)
@@ -101,6 +103,17 @@ def scales_of(
     inputs = first_known(xp, known_inputs, allowed, balanced, inputs)
     rise = _rise_time(xp, xp.take(xp.amax(responses * inputs[:, None], 3), d.output_places, 2), horizon)
     return Scales(inputs, states, y, xp.minimum(_ADAPTATIONS_IN_A_RISE / rise, _FASTEST_ADAPTATION))
+
+
+def _rough_sizes(d: Dynamics, history: Array, reference: Array, bounds: Array, limits: Array) -> Array:
+    """What the entries of a row measure, (B, 1, stage), as far as the start, the reference and the bounds show."""
+    xp, now = d.xp, abs(history[:, -1])
+    allowed, limited = (xp.amax(xp.where(abs(ends) < _HUGE_WIDTH, abs(ends), 0.0), 0) for ends in (bounds, limits))
+    sizes = first_known(xp, now)
+    sizes[:, : d.nu] = first_known(xp, allowed, now[:, : d.nu])
+    level = xp.maximum(d.outputs_of(now[:, d.nu :]), xp.amax(abs(reference), 1))
+    sizes[:, d.nu + d.output_places] = first_known(xp, level, limited)
+    return sizes[:, None]
 
 
 def _step_responses(d: Dynamics, history: Array, horizon: int) -> Array:

@@ -56,7 +56,7 @@ class Session:
                 previous = finite_or(xp, request.previous, previous) if self.settings.measured else request.previous
                 following = self._followed(memory, previous)
             if self.settings.angles:
-                belief, last = self._turned(Angles(xp, self.model, self.settings.angles), request, belief, last)
+                belief, last = self._turned(Angles(xp, self.model, self.settings), request, belief, last)
             belief = setup.observer.update(belief, previous, request.y, request.missing)
 
         d = setup.dynamics
@@ -125,7 +125,7 @@ class Session:
             y = y - angles.turns(y - believed)
         else:
             # The past follows the measurement, which keeps a learned model inside its training range.
-            y = angles.for_model(y)
+            y = angles.following(y, believed)
             shift = xp.concat([xp.zeros((len(y), d.nu)), angles.turns(y - believed)], 1)[:, None]
             belief = dataclasses.replace(belief, history=belief.history + shift)
             last = last + self.xp.asarray(shift)

@@ -62,11 +62,11 @@ class Start:
         """The rows (B, past, stage) up to the measurement."""
         y_past, u_past = self._rows()
         if self.settings.angles and y_past is not None:
-            y_past = Angles(self.xp, self.model, self.settings.angles).leading_to(y_past, y)
+            y_past = Angles(self.xp, self.model, self.settings).leading_to(y_past, y)
         return first_history(d, y, previous, y_past, u_past)
 
     def memory(self, request: Request) -> Memory:
-        """It also fills in the request's missing outputs, and brings its angles onto the model's turn."""
+        """It also fills in the request's missing outputs, and brings its angles onto one turn."""
         xp, settings = self.xp, self.settings
         if request.missing is not None and xp.some(request.missing):
             if self.past[0] is None:
@@ -76,8 +76,8 @@ class Start:
                 )
             request.y = xp.where(request.missing, self._rows()[0][:, -1], request.y)
         if settings.angles:
-            angles = Angles(xp, self.model, settings.angles)
-            request.y = angles.for_model(request.y)
+            angles = Angles(xp, self.model, settings)
+            request.y = angles.first(request.y)
             request.reference = angles.unwrapped(request.reference, request.y)
 
         previous = self.first_input(request)

@@ -126,6 +126,8 @@ def _attempt(
         by_overflow = by_overflow & ~(gain > _VERY_GOOD)
     good = gain > _GOOD
     if xp.every(good):
+        if factor is not None:
+            factor = factor * _relief(problem, point, trial)
         return trial, _Damping(factor, by_overflow, trust), further
 
     if rough:
@@ -140,7 +142,7 @@ def _attempt(
     along = proposal.reduction / xp.inner(proposal.change * proposal.change, problem.scaling.damping)
     raised = xp.fmax(factor, xp.where(better, _AFTER_ACCEPTED * along, _AFTER_REJECTED * along))
     damping = _Damping(
-        factor=xp.where(poor, raised, factor),
+        factor=xp.where(poor, raised, factor) * _relief(problem, point, trial),
         by_overflow=xp.where(poor, trial.merit == math.inf, by_overflow),
         trust=xp.where(poor, _LEAST_TRUST, trust),
     )
@@ -148,6 +150,17 @@ def _attempt(
     if count_nonzero(accepted):
         point = point.merged(accepted, trial.take(accepted))
     return point, damping, None if further is None else xp.where(good, further, math.nan)
+
+
+def _relief(problem: Problem, point: Point, trial: Point) -> Array:
+    """The share of the damping that is kept after a trial.
+
+    Damping that suited the penalty of a broken firm limit would freeze the plan wherever it first holds that limit.
+    So it falls as the merit does.
+    """
+    if not problem.horizon.firm:
+        return 1.0
+    return problem.horizon.xp.where(trial.merit < point.merit, trial.merit / point.merit, 1.0)
 
 
 def _trust(xp: Backend, gain: Array) -> Array:
@@ -176,7 +189,11 @@ def _status_at_rest(xp: Backend, damping: _Damping, size: int) -> ndarray:
 def _status(problem: Problem, point: Point, damping: _Damping, reduction: Array, negligible: Array) -> ndarray:
     xp = problem.horizon.xp
     status = _status_at_rest(xp, damping, len(reduction))
-    status[xp.flags(~(reduction >= -problem.tolerance * point.merit - negligible))] = Status.STALLED.value
+    allowed_rise = problem.tolerance * point.merit + negligible
+    if problem.horizon.firm:
+        # At rest on a limit, the merit is no more than the penalty of an excess that is too small to count.
+        allowed_rise = allowed_rise + problem.horizon.penalty(problem.horizon.bounds.margin[1])
+    status[xp.flags(~(reduction >= -allowed_rise))] = Status.STALLED.value
     status[xp.flags(reduction > negligible)] = Status.ITERATION_LIMIT.value
     status[xp.flags(point.merit == math.inf)] = Status.OVERFLOW.value
     return status

@@ -64,7 +64,7 @@ class Dynamics:
         self.free = [i for i in range(self.nu) if i not in measured]
         self.measured = list(measured)
         self._lay_out(at_once)
-        #: A typical size of each entry of a row, for finite differences.
+        #: A typical size of each entry of a row, (stage,) or (B, 1, stage), for finite differences.
         self.units = xp.full((self.stage,), 1.0)
 
         movable = np.ones(self.stage)
@@ -167,7 +167,7 @@ class Dynamics:
         xp, nu = self.xp, self.nu
         size, horizon, _ = windows.shape
         nudged = self.free if curved else []
-        nudges = math.sqrt(self.eps) * (self.units[:nu] + abs(windows[..., -nu:]))
+        nudges = math.sqrt(self.eps) * (self.units[..., :nu] + abs(windows[..., -nu:]))
         copies = xp.concat([windows[:, None]] * (1 + len(nudged)), 1)
         for copy, i in enumerate(nudged, 1):
             copies[:, copy, :, i - nu] += nudges[..., i]
@@ -199,7 +199,7 @@ class Dynamics:
     ) -> Array:
         """The Jacobians with a one-sided difference, on a side where the model holds, for each undefined slope."""
         xp = self.xp
-        lengths = _SECANT_SHARE * (self.units[self._channels] + abs(windows))
+        lengths = _SECANT_SHARE * (xp.take(self.units, self._channels, -1) + abs(windows))
         secants = xp.zeros(jacobians.shape)
         for column in xp.flags(undefined.any((0, 1, 2))).nonzero()[0].tolist():
             needed = undefined[..., column].any(2)
