@@ -236,7 +236,8 @@ def test_bad_input(arguments, message):
         ARM.with_limits(upper=1.5).track(**{"path": line, "q0": Q0, "t": T, **arguments})
 
 
-def test_the_whole_path_at_once_is_the_motion_that_stepping_gives():
+def test_the_whole_path_at_once_is_the_motion_that_stepping_gives(monkeypatch):
+    monkeypatch.setattr(tracking, "saturated_stretches", lambda *_: [])
     arm = ARM.with_limits(lower={"joint1": 0.25}, max_velocity={"joint3": 0.4})
     path, q0 = Circle(START, 0.1, 1.6), [0.32, 0.8, 0.85]
     at_once, stepped = (arm.track(path, q0, T, method=method, tolerance=None) for method in ("auto", "dopri5"))
@@ -265,3 +266,15 @@ def test_a_circle_in_any_plane():
     center = -0.5 * torch.tensor([1.0, 1, 0], dtype=torch.float64) / 2**0.5
     np.testing.assert_allclose((points - center).norm(dim=1), 0.5)
     np.testing.assert_allclose(points.numpy() @ [1, -1, 1], 0, atol=1e-14)
+
+
+def test_only_the_stretch_at_the_speed_limits_is_stepped():
+    arm, q0, t = tz.Arm().with_limits(max_velocity=0.5), [0.3, 0.8, 0.9], torch.linspace(0, 8, 41)
+    motion = arm.track([1.5, 1.0], q0, t)
+    # Gradients need the general form of the law, so this compares the two forms as well.
+    start = torch.tensor(q0, dtype=torch.float64, requires_grad=True)
+    stepped = arm.track([1.5, 1.0], start, t[:13], method="dopri5")
+    assert motion.stats["method"] == "dopri5 + collocation"
+    assert motion.velocity.abs().max() == 0.5
+    assert motion.error[-1] < 1e-7
+    assert (motion.q[:13] - stepped.q).abs().max() < 1e-5

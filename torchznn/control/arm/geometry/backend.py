@@ -5,12 +5,15 @@ a third. The arm's arithmetic therefore uses only what both libraries share, and
 and no other device needs tensors.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from torchznn.core.modes import constant
 
 #: A tensor or a NumPy array.
 Array = Any
@@ -46,6 +49,21 @@ def like(values: np.ndarray, x: Array) -> Array:
     return values.astype(x.dtype, copy=False) if isinstance(x, np.ndarray) else torch.from_numpy(values).to(x)
 
 
+class Constant:
+    """`values` for arrays of any kind. They are sent to a device once."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self._copies: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+
+    def like(self, x: Array) -> Array:
+        if isinstance(x, np.ndarray):
+            return like(self.values, x)
+        if (key := (x.dtype, x.device)) not in self._copies:
+            self._copies[key] = constant(self.values, *key)
+        return self._copies[key]
+
+
 def widen(x: Array | None) -> Array:
     """The same in float64."""
     return x if x is None else x.astype(np.float64) if isinstance(x, np.ndarray) else x.double()
@@ -58,7 +76,12 @@ def length(x: Array) -> Array:
 
 def diagonal(rows: Array) -> Array:
     """The diagonal matrices (B, m, m) of `rows` (B, 1, m)."""
-    return rows * np.eye(rows.shape[2], dtype=rows.dtype) if isinstance(rows, np.ndarray) else rows[:, 0].diag_embed()
+    return rows * _identity(rows.shape[2], rows.dtype) if isinstance(rows, np.ndarray) else rows[:, 0].diag_embed()
+
+
+@functools.lru_cache(maxsize=32)
+def _identity(size: int, dtype: np.dtype) -> np.ndarray:
+    return np.eye(size, dtype=dtype)
 
 
 def invert(matrices: Array) -> Array:
@@ -73,4 +96,6 @@ _NEXT, _LAST = np.array([1, 2, 0]), np.array([2, 0, 1])
 
 def cross(a: Array, b: Array) -> Array:
     """The cross products of the columns of two arrays (B, 3, k)."""
-    return a[:, _NEXT] * b[:, _LAST] - a[:, _LAST] * b[:, _NEXT]
+    if isinstance(a, Tensor):
+        return torch.linalg.cross(a, b, dim=1)
+    return a.take(_NEXT, 1) * b.take(_LAST, 1) - a.take(_LAST, 1) * b.take(_NEXT, 1)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.control.arm.geometry.backend import Array, cross, length, library, like, on_host
+from torchznn.control.arm.geometry.backend import Array, Constant, cross, length, library, on_host
 from torchznn.core.errors import InputError
 
 #: Enough for a rotation typed with three digits.
@@ -50,19 +50,20 @@ def _quaternion_map() -> np.ndarray:
     return linear.reshape(9, 16)
 
 
-_TO_OUTER, _IDENTITY = _quaternion_map(), np.eye(4).ravel()
+_TO_OUTER, _IDENTITY = Constant(_quaternion_map()), Constant(np.eye(4).ravel())
 
 
 def to_quaternion(R: Array) -> Array:
     """Multiples (B, 4) of the quaternions (w, x, y, z) of rotations (B, 3, 3), exact at every angle."""
-    outer = R.reshape(-1, 9) @ like(_TO_OUTER, R) + like(_IDENTITY, R)
-    return outer.reshape(-1, 4, 4)[np.arange(len(R)), outer[:, ::5].argmax(1)]
+    outer = R.reshape(-1, 9) @ _TO_OUTER.like(R) + _IDENTITY.like(R)
+    members = np.arange(len(R)) if isinstance(R, np.ndarray) else torch.arange(len(R), device=R.device)
+    return outer.reshape(-1, 4, 4)[members, outer[:, ::5].argmax(1)]
 
 
 def from_quaternion(p: Tensor) -> Tensor:
     """The rotations (..., 3, 3) of quaternions (..., 4) of any length."""
     outer = (p[..., :, None] * p[..., None, :]).flatten(-2) / p.square().sum(-1, keepdim=True)
-    return (outer @ like(_TO_OUTER, p).T).unflatten(-1, (3, 3))
+    return (outer @ _TO_OUTER.like(p).T).unflatten(-1, (3, 3))
 
 
 def make_pose(rotation: Tensor, position: Tensor) -> Tensor:

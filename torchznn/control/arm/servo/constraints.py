@@ -83,6 +83,9 @@ class Constraints:
         self.spheres = [constraint for constraint in given if isinstance(constraint, Spheres)]
         self.functions = [_Function(constraint) for constraint in given if not isinstance(constraint, Spheres)]
 
+    def __bool__(self) -> bool:
+        return bool(self.spheres or self.functions)
+
     def table(self, like: Tensor) -> Tensor | None:
         """All spheres, (S, 4)."""
         return torch.cat([spheres.table(like) for spheres in self.spheres]) if self.spheres else None

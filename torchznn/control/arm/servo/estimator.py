@@ -13,7 +13,7 @@ from torchznn.core.ode.flow import Flow, Settings
 from torchznn.core.ode.solve import TOLERANCES
 from torchznn.core.tensors import choice
 from torchznn.zeroing.error_functions.pseudoinverse import ImprovedInverse, inverse_rate
-from torchznn.zeroing.laws.law import Law
+from torchznn.zeroing.laws.law import Drive, Law, Moment
 
 
 class Network(nn.Module):
@@ -62,9 +62,11 @@ class Network(nn.Module):
         self._estimate: Tensor | None = None
         self._time = 0.0
 
-    def rate(self, t: Tensor, A: Tensor, A_rate: Tensor | None, X: Tensor, slopes: str = "exact") -> Tensor:
-        """X' at the time `t`, for a wide A of full rank; `slopes` as in `Drive`."""
-        drive = self.law.drive(t, A.dtype)
+    def rate(
+        self, t: Tensor, A: Tensor, A_rate: Tensor | None, X: Tensor, slopes: str = "exact", gain: Tensor | None = None
+    ) -> Tensor:
+        """X' at the time `t`, for a wide A of full rank; `slopes` as in `Drive`, and the `gain` if it is known."""
+        drive = self.law.drive(t, A.dtype) if gain is None else Drive(self.law, Moment(t, gain, None), ())
         drive.slopes, drive.layer = slopes, 100 * TOLERANCES[A.dtype][0]
         if self.derivative:
             drive.settled = X.new_ones((), dtype=torch.bool)

@@ -160,7 +160,7 @@ def _multipliers(J: Array, rest: Array, D: Array, carried: Array, multiplier: Ar
             "The damping is lost in rounding at a singularity. Raise it, or compute in float64."
         ) from None
     # Weights and inequalities bring dampings so small that the inverse alone would lose half the digits.
-    refined = D.min() < library(J).finfo(J.dtype).eps ** 0.5
+    refined = bool(D.min() < library(J).finfo(J.dtype).eps ** 0.5)
     rows = []
     for _ in range(count):
         goal = rest if multiplier is None else rest + multiplier * carried

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchznn.control.arm.geometry.backend import on_host
+from torchznn.control.arm.geometry import poses
+from torchznn.control.arm.geometry.backend import lightest, on_host
 from torchznn.control.arm.servo.system import Frame, Servo
 from torchznn.core.errors import SolverError
 
@@ -46,6 +47,10 @@ class Watch:
         self.tolerance = np.inf if tolerance is None else tolerance
         self.rate = min(self.steering.rates.feedback, np.median(self.steering.kinematics.max_velocity) / _STRIDE)
 
+    @property
+    def is_needed(self) -> bool:
+        return self.tolerance < np.inf or bool(self.servo.constraints.functions)
+
     def restart(self, time: float, state: Tensor) -> None:
         """Begin anew, at the start or after a jump."""
         if self.tolerance < np.inf:
@@ -81,8 +86,9 @@ class Watch:
 
     def _distances(self, frame: Frame, states: Tensor) -> np.ndarray:
         """The larger of the distance and the angle to the target, in the leading coordinates; (T, B)."""
-        q = on_host(states.flatten(0, 1))[:, : self.servo.joints]
-        error = self.steering.read(q, on_host(frame.target.flatten(0, 1))).error * self.steering.leading
+        q, target = lightest(states.detach().flatten(0, 1), frame.target.detach().flatten(0, 1))
+        end = self.servo.steerings[q].kinematics.frames(q[:, : self.servo.joints])[:, :, -4:]
+        error = on_host(poses.error(end, target)) * self.steering.leading
         distances = np.maximum(np.linalg.norm(error[:, :3], axis=1), np.linalg.norm(error[:, 3:], axis=1))
         return distances.reshape(len(states), -1)
 

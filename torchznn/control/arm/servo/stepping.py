@@ -27,7 +27,7 @@ class ServoFlow(Flow):
         self._latest: Frame | None = None
 
     def frames(self, t: Tensor) -> Sequence[Frame]:
-        frames = [Frame(*parts) for parts in zip(*(_each(part, len(t)) for part in self.servo.frame(t)), strict=True)]
+        frames = list(map(Frame, *(_each(part, len(t)) for part in self.servo.frame(t))))
         self._latest = frames[-1]
         return frames
 
@@ -55,6 +55,8 @@ class ServoFlow(Flow):
             return torch.stack([part * share**power for power, part in enumerate(step.coefficients)]).sum(0)
 
         self._aim(step.end)
+        if not self.watch.is_needed:
+            return
         end = step.y.new_tensor([step.end], dtype=torch.float64)
         # A step's last stage lies at its end, and on the near side of any jump there.
         latest = self._latest
@@ -68,4 +70,4 @@ class ServoFlow(Flow):
 
 
 def _each(part: Tensor | None, count: int) -> Sequence[Any]:
-    return [None] * count if part is None else part.split(1)
+    return [None] * count if part is None else part[:, None].unbind()

@@ -1,5 +1,6 @@
 """An arm on a path as a differential equation, and the `Motion` that is measured from its states."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from torchznn.control.arm.motion import Motion
 from torchznn.control.arm.servo.constraints import Constraints, Restrictions
 from torchznn.control.arm.servo.estimator import Network
 from torchznn.control.arm.servo.least_norm import Region
-from torchznn.control.arm.servo.velocity_law import Reading, Steerings
+from torchznn.control.arm.servo.single_arm import SingleArm
+from torchznn.control.arm.servo.velocity_law import Rates, Reading, Steerings
 from torchznn.core.errors import InputError
 from torchznn.core.linalg import Factor
 from torchznn.core.ode.solve import TOLERANCES
@@ -37,6 +39,7 @@ class Frame(NamedTuple):
         target: the path, (T, B, *member).
         twist: its velocity, (T, B, rows).
         gain, noise: those of the user's law, as in `Moment`; None where it has none.
+        network_gain: that of a network, likewise.
     """
 
     t: Tensor
@@ -44,6 +47,7 @@ class Frame(NamedTuple):
     twist: Tensor
     gain: Tensor | None = None
     noise: Tensor | None = None
+    network_gain: Tensor | None = None
 
     def at(self, index: Any) -> "Frame":
         """The frame of some of the times, given by a slice or a tensor of indices."""
@@ -80,9 +84,18 @@ class Servo:
         self.batch = broadcast_batches(q0=start.shape[:-1], path=path_batch, **self._law_batches())
         self.joints = start.shape[-1]
         self.home = start.expand(*self.batch, -1).reshape(-1, self.joints)
+        self._rates = steerings.host.rates
         self._law_size = 0 if law is None else law.order * self.rows
         # Needs a gradient if the law's own parameters do, which no input of `steer` would show.
         self._from_law: Tensor | None = None
+
+    @functools.cached_property
+    def single(self) -> SingleArm | None:
+        """The quick form of the linear law, for one float64 arm without weights or constraints."""
+        tuning = self.steerings.tuning
+        if tuning.weights is not None or self.constraints or len(self.home) > 1 or self.home.dtype != torch.float64:
+            return None
+        return SingleArm(self.steerings.chain, tuning.damping, self._rates.feedback > 0)
 
     def _law_batches(self) -> dict[str, Any]:
         if self.law is None:
@@ -118,10 +131,12 @@ class Servo:
         if value.ndim == 3:
             poses.require_rigid(value, "the path")
         target, twist = value.unflatten(0, (len(t), -1)), poses.twist(value, rate).unflatten(0, (len(t), -1))
+        network_gain = None if self.network is None else self.network.law.over(t, self.home.dtype).gain
         if self.law is None:
-            return Frame(t, target, twist)
+            return Frame(t, target, twist, network_gain=network_gain)
         moment = self.law.over(t, self.home.dtype, (self.rows,)).aligned(len(self.batch))
-        return Frame(t, target, twist, *(None if part is None else part.to(self.home) for part in moment[1:]))
+        gain, noise = (None if part is None else part.to(self.home) for part in moment[1:])
+        return Frame(t, target, twist, gain, noise, network_gain)
 
     def _drive(self, frame: Frame, error: Tensor, states: Tensor, slopes: str) -> list[Tensor]:
         """E' and the rates of the law's `states`, each (T·B, rows), for E = `error`."""
@@ -136,13 +151,13 @@ class Servo:
     def steer(self, frame: Frame, states: Tensor, slopes: str = "exact") -> Steered:
         """The control at the `states` (T, B, N); `slopes` as in `Drive`."""
         flat = states.flatten(0, 1)
-        home = self.home.repeat(len(states), 1) if self.steerings.host.rates.drift_gain else None
+        home = self.home.repeat(len(states), 1) if self._rates.drift_gain else None
         state, target, twist, home, G, h, spheres, *_ = lightest(
             flat,
             frame.target.flatten(0, 1),
             frame.twist.flatten(0, 1),
             home,
-            *self.constraints.at(flat[:, : self.joints]),
+            *(self.constraints.at(flat[:, : self.joints]) if self.constraints else Restrictions()),
             self._from_law,
         )
         steering, restrictions = self.steerings[state], Restrictions(G, h, spheres)
@@ -162,8 +177,26 @@ class Servo:
             velocity = steering.velocity(reading, demand, region, home, steering.rates, X)
         return Steered(reading, restrictions, region, velocity, law_rates)
 
+    def _quick_rates(self, frame: Frame, states: Tensor) -> Tensor | None:
+        """Those of one state, if `SingleArm` can give them."""
+        if self.single is None or self.law is not None or self.network is not None or not states.is_cpu:
+            return None
+        q, target, twist, home = lightest(states, frame.target, frame.twist, self.home)
+        velocity = None if isinstance(q, Tensor) else self.single_velocity(q, target, twist, home, self._rates)
+        return None if velocity is None else torch.from_numpy(velocity[None])
+
+    def single_velocity(self, q: Array, target: Array, twist: Array, home: Array, rates: Rates) -> Array | None:
+        """The joint velocity (1, n) under the linear law, from the host's arrays, if `SingleArm` can give it."""
+        if self.single is None:
+            return None
+        now, goal, rate, rest = (part.ravel().tolist() for part in (q, target, twist, home))
+        velocity = self.single.velocity(now, goal[:12], rate, rest, rates, math.inf)
+        return None if velocity is None else np.array([velocity])
+
     def rates(self, frame: Frame, states: Tensor, slopes: str = "exact") -> Tensor:
         """The derivative of the `states` (T, B, N). With a network, T is 1."""
+        if len(states) == 1 and (quick := self._quick_rates(frame, states)) is not None:
+            return quick
         steered = self.steer(frame, states, slopes)
         parts = [to_tensor(steered.velocity), *steered.law_rates]
         if self.network is not None:
@@ -171,7 +204,8 @@ class Servo:
             A = to_tensor(steering.augment(reading.J))
             A_rate = to_tensor(steering.augmented_rate(reading, steered.velocity)) if self.network.derivative else None
             X = states[0, :, self.joints + self._law_size :].unflatten(1, (-1, self.rows))
-            parts.append(self.network.rate(frame.t[0], A, A_rate, X, slopes).flatten(1))
+            gain = None if frame.network_gain is None else frame.network_gain[0]
+            parts.append(self.network.rate(frame.t[0], A, A_rate, X, slopes, gain).flatten(1))
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).reshape(states.shape)
 
     def measure(self, t: Tensor, states: Tensor, stats: dict[str, Any]) -> Motion:

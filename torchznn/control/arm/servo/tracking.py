@@ -13,6 +13,7 @@ from torchznn.control.arm.geometry.backend import is_watched
 from torchznn.control.arm.motion import Motion
 from torchznn.control.arm.paths import corners
 from torchznn.control.arm.servo.reachability import Watch
+from torchznn.control.arm.servo.rehearsal import saturated_stretches
 from torchznn.control.arm.servo.stepping import ServoFlow
 from torchznn.control.arm.servo.system import Servo
 from torchznn.control.arm.servo.whole_path import PanelSolver
@@ -33,6 +34,10 @@ _LARGEST_STATE = 40
 # A window has at most this many panels, and its matrices about this many entries.
 _WINDOW = 256
 _WINDOW_ENTRIES = 2**22
+# An accelerator is kept waiting by the many small operations of steps, so it solves any batch of which this many
+# entries hold a window of a few panels.
+_DEVICE_ENTRIES = 2**26
+_LEAST_DEVICE_WINDOW = 4
 # Wherever a limit turns active the motion has a kink, and many kinks are cheaper to cross by steps. So collocation
 # hands over after this many windows with a miss, or this many under a law so stiff that steps would be short.
 _PATIENCE, _STIFF_PATIENCE = 8, 40
@@ -97,32 +102,56 @@ class _Run:
     def finish(self) -> None:
         stop = float(self.times[-1])
         if not self._suits_collocation():
-            self._step(stop, resumes=False)
+            self._step(stop)
+            return
+        for begin, end in self._saturated(stop):
+            self._advance(begin)
+            self._step(end)
+        self._advance(stop)
+
+    def _saturated(self, stop: float) -> list[tuple[float, float]]:
+        """The stretches in which joints take turns at their speed limits. Newton's method does badly there."""
+        if self.servo.law is not None or self.now == stop:
+            return []
+        parts = segments(self.now, stop, self.settings.breakpoints)
+        return saturated_stretches(self.servo, self.state, Segment(self.now, stop, parts[0].first, parts[-1].last))
+
+    def _goes_on(self) -> bool:
+        """Whether the run has begun, and the path does not jump now."""
+        ahead = segments(self.now, float(self.times[-1]), self.settings.breakpoints)[0]
+        return self.now > self.times[0] and ahead.first == ahead.start
+
+    def _advance(self, stop: float) -> None:
+        """Go to the time `stop` by collocation, and by steps across the places where that stalls."""
         stride = _HANDOVER * self.span
         while self.now < stop:
             before = self.now
             self._collocate(segments(self.now, stop, self.settings.breakpoints))
             stride = 2 * stride if self.now - before < stride else _HANDOVER * self.span
-            self._step(stop if self.now + 2 * stride > stop else self.now + stride, resumes=True)
+            self._step(stop if self.now + 2 * stride > stop else self.now + stride, _TIGHTER)
 
     @property
     def _budget(self) -> int:
         return max(self.settings.max_steps - self.counts["steps"] - self.counts["rejected"], 1)
 
-    def _effort(self, degree: int) -> Effort:
+    def _window(self, degree: int) -> int:
         entries = degree**2 * self.state.shape[1] * self.state.numel()
-        window = min(_WINDOW, max(_WINDOW_ENTRIES // entries, 1))
+        return min(_WINDOW, max((_WINDOW_ENTRIES if self.state.is_cpu else _DEVICE_ENTRIES) // entries, 1))
+
+    def _effort(self, degree: int) -> Effort:
+        window = self._window(degree)
         law, rates = self.servo.law, self.servo.steerings.host.rates
         gain = float(law.gain.detach().max()) if law is not None and law.steady else rates.feedback
         if (law is not None and law.steep) or max(gain, rates.drift_gain) * self.span > _STIFF:
             return Effort(window, self._budget, _STIFF_PATIENCE)
-        if len(self.state) > 1 or len(self.methods) > 1:
+        if (len(self.state) > 1 and self.state.is_cpu) or len(self.methods) > 1:
             return Effort(window, self._budget, 0, _WARY_WINDOW)
         return Effort(window, self._budget, _PATIENCE)
 
     def _suits_collocation(self) -> bool:
         members, size = self.state.shape
-        small = members <= _MOST_MEMBERS and size <= _LARGEST_STATE
+        fits_device = not self.state.is_cpu and self._window(degree_for(self.settings.rtol)) >= _LEAST_DEVICE_WINDOW
+        small = (members <= _MOST_MEMBERS or fits_device) and size <= _LARGEST_STATE
         wanted = self.settings.method == "auto" and self.settings.surveyed
         return wanted and small and self.servo.network is None and not is_watched()
 
@@ -167,21 +196,21 @@ class _Run:
         self.now, self.state = stretch.stop, stretch.last
         self._report(self.now)
 
-    def _step(self, until: float, resumes: bool) -> None:
+    def _step(self, until: float, share_of_rtol: float = 1.0) -> None:
         """Go to the time `until` by steps."""
         start, length = self.now, until - self.now
         if not length:
             return
         settings = dataclasses.replace(
             self.settings,
-            rtol=self.settings.rtol * (_TIGHTER if resumes else 1),
+            rtol=self.settings.rtol * share_of_rtol,
             max_steps=self._budget,
             least_steps=math.ceil(self.settings.least_steps * length / self.span),
             progress=lambda share: self._report(start + share * length),
         )
         outputs = self.times[self.rows.filled : np.searchsorted(self.times, until, side="right")]
         times = self.t.new_tensor(np.unique([start, *outputs, until]))
-        flow = ServoFlow(self.servo, self.watch, self.corners, resumes)
+        flow = ServoFlow(self.servo, self.watch, self.corners, self._goes_on())
         try:
             states, stats = integrate(flow, self.state, times, settings)
         except SolverError as error:

@@ -95,6 +95,7 @@ class Steering:
         self._shares = like((least / weights.clip(least)) ** 2, base)
         eps = float(library(base).finfo(base.dtype).eps)
         self._weighted_square = max(self._square, eps**_LEAST_DAMPING_POWER / least**2 / ROUNDS)
+        self._root_damping = diagonal((self._metric * self._shares * self._weighted_square)[:, None] ** 0.5)
 
     def read(self, q: Array, target: Array) -> Reading:
         frames = self.kinematics.frames(q)
@@ -175,15 +176,11 @@ class Steering:
         excess = _apply(restrictions.G, velocity) - restrictions.h
         return (excess > _BROKEN * (1 + abs(velocity).sum(1)[:, None])).any(1)
 
-    @property
-    def _root_damping(self) -> Array:
-        return diagonal((self._metric * self._shares * self._weighted_square)[:, None] ** 0.5)
-
     def augment(self, J: Array) -> Array:
         """[J, √D], which has full rank at every q, and whose pseudoinverse holds the damped inverse of J."""
-        xp = library(J)
-        root = xp.broadcast_to(self._root_damping, (len(J), self.rows, self.rows))
-        return xp.concatenate([J * self._counted[:, None], root], 2)
+        xp, m = library(J), self.rows
+        root = self._root_damping if len(J) == 1 else xp.broadcast_to(self._root_damping, (len(J), m, m))
+        return xp.concatenate([J * self._counted[:, None] if self._weighted else J, root], 2)
 
     def augmented_rate(self, reading: Reading, velocity: Array) -> Array:
         xp = library(velocity)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torchznn.control.arm.geometry.backend import like, on_host
-from torchznn.control.arm.servo.constraints import Restrictions
-from torchznn.control.arm.servo.single_arm import SingleArm
+from torchznn.control.arm.servo.rehearsal import rehearse
 from torchznn.control.arm.servo.system import Frame, Servo
 from torchznn.core.jacobians import dense_jacobian
 from torchznn.core.ode.collocation.accuracy import Tolerance
@@ -92,34 +91,9 @@ class PanelSolver:
         times, joints = on_host(frame.t), self.servo.joints
         periods = min(-(-len(times) // _NODES_FOR_EACH_PERIOD), _MOST_PERIODS)
         rows = np.linspace(0, len(times) - 1, periods + 1).round().astype(int)
-        targets, twists = on_host(frame.target)[rows], on_host(frame.twist)[rows]
-        positions = [on_host(start)[:, :joints]]
-        for target, twist, dt in zip(targets, (twists[:-1] + twists[1:]) / 2, np.diff(times[rows]), strict=False):
-            q = positions[-1]
-            positions.append(q + self._velocity(q, target, twist, float(dt)) * dt.astype(q.dtype) if dt > 0 else q)
-        columns = np.reshape(positions, (len(rows), -1)).T
-        q = np.stack([np.interp(times, times[rows], column) for column in columns], 1)
-        return torch.cat([like(q, start).view(len(times), -1, joints), start[:, joints:].expand(len(q), -1, -1)], 2)
-
-    @functools.cached_property
-    def _single(self) -> SingleArm | None:
-        steerings, constraints = self.servo.steerings, self.servo.constraints
-        plain = steerings.tuning.weights is None and not constraints.spheres and not constraints.functions
-        if not plain or len(self.servo.home) > 1 or self.servo.home.dtype != torch.float64:
-            return None
-        return SingleArm(steerings.chain, steerings.tuning.damping, steerings.host.rates.feedback > 0)
-
-    def _velocity(self, q: np.ndarray, target: np.ndarray, twist: np.ndarray, dt: float) -> np.ndarray:
-        """The joint velocity for one period of the linear law."""
-        steering, home = self.servo.steerings.host, on_host(self.servo.home)
-        rates = steering.rates.held(dt)
-        if self._single is not None:
-            flat = target.ravel()[:12].tolist()
-            velocity = self._single.velocity(q[0].tolist(), flat, twist[0].tolist(), home[0].tolist(), rates, np.inf)
-            if velocity is not None:
-                return np.array([velocity])
-        given = self.servo.constraints.at(like(q, self.servo.home))
-        restrictions = Restrictions(*(None if part is None else on_host(part) for part in given))
-        reading = steering.read(q, target)
-        region = steering.region(reading, restrictions, rates)
-        return steering.velocity(reading, steering.demand(reading, twist, rates), region, home, rates)
+        positions = rehearse(self.servo, frame.at(rows), start)
+        # The place of each time among the periods' ends.
+        places = np.interp(times, times[rows], np.arange(periods + 1))
+        before = places.astype(int).clip(max=periods - 1)
+        q = positions[before] + (places - before)[:, None, None] * np.diff(positions, axis=0)[before]
+        return torch.cat([like(q, start), start[:, joints:].expand(len(q), -1, -1)], 2)
