@@ -271,3 +271,20 @@ def test_noise_that_leaves_no_room_is_named():
 def test_a_high_gain(method):
     problem, t = configured("quadratic"), grid(0.3, 4)
     assert gap(tz.solve(tz.ZNN(problem, 1e6), None, t, method=method).y[1:], problem.solution(t[1:])) < 1e-6
+
+
+@pytest.mark.parametrize("decades", [3, 6])
+def test_rounding_error_in_large_units_is_not_taken_for_an_entry(decades):
+    programs, planted = zip(*(random_program("dusty", seed) for seed in range(60)), strict=True)
+    scaled, factors = zip(*(rescaled(program, seed, decades) for seed, program in enumerate(programs)), strict=True)
+    found = batch(scaled).solution(0.0).numpy() * np.stack(factors)
+    for program, x, expected in zip(programs, found, planted, strict=True):
+        assert violation(program, x) < 1e-7
+        assert cost(program, x) == pytest.approx(cost(program, expected), abs=1e-6)
+
+
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "is infeasible"), (-1, "is unbounded")])
+def test_rounding_error_hides_no_verdict(sign, verdict):
+    C = [[1.0, math.sin(math.pi)], [-1.0, 0.0], [0.5, -1.0]]
+    with pytest.raises(tz.SolverError, match=verdict):
+        tz.QuadraticProgram(np.diag([1.0, 0.0]), [1.0, -1.0], C=C, d=[-sign, -sign, 2.0]).solution(0.0)

@@ -24,7 +24,8 @@ _CAUSES = {
     Outcome.UNBOUNDED: "is unbounded at {where}: the cost falls along a direction in which H is flat and no "
     "constraint stops it.",
     Outcome.OUT_OF_BUDGET: f"was not solved at {{where}} within {MAX_ITERATIONS} iterations, and was not shown to be "
-    "infeasible or unbounded. Its constraints may be nearly dependent, or leave almost no room.",
+    "infeasible or unbounded. Its constraints may be nearly dependent, leave almost no room, or hold rounding "
+    "error where zeros are meant.",
 }
 
 

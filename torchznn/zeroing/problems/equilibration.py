@@ -14,6 +14,8 @@ FAR = 1e30
 _NEGLIGIBLE = 1e-6
 # As written, an entry this far below the largest of both its row and its column is rounding error, such as sin π.
 _ROUNDING = 1e-14
+# So is one this far below the largest of its row, once each column is measured by a yardstick.
+_DUST = 1e-11
 _RUIZ_PASSES = 4
 # A linear part of a program that shares no row with the rest has a scale that K leaves open. The right side settles
 # it, with a weight too small to matter elsewhere, and a ridge settles what is left.
@@ -68,6 +70,47 @@ def _geometric_scales(size: Tensor, counted: Tensor, sides: Tensor) -> Tensor:
     return torch.linalg.solve_ex(normal, -(weights * logarithms).sum(-1, keepdim=True)).result[..., :-1, :].exp()
 
 
+def yardsticks(K: Tensor, r: Tensor, n: int) -> list[Tensor]:
+    """Three guesses (..., 1, n) of how large the true entries in each column of the constraints are.
+
+    K alone cannot tell an entry that is rounding error from one in small units. The guesses come from the right
+    sides of the constraints, from the cost, and from the entries as they are written. The first two do not depend on
+    the units, but fail where their source is zero or rounding error itself.
+    """
+    rows, sides = K[..., n:, :n].abs(), r[..., n:, :].abs()
+    peaks = rows.amax(-1, keepdim=True)
+    written = largest(rows / peaks.where(peaks > 0, 1))
+    by_sides = largest(rows / sides.where((sides > _ROUNDING * peaks) & (sides < FAR), torch.inf))
+    by_cost = r[..., :n, :].abs().mT
+    by_cost = by_cost.where(by_cost > _ROUNDING * largest(by_cost.mT), 0)
+
+    def completed(guess: Tensor) -> Tensor:
+        """A column without a guess is measured against the other entries of its rows."""
+        known = largest((rows / guess.where(guess > 0, torch.inf)).mT).mT
+        beside = largest(rows / known.where(known > 0, torch.inf))
+        return guess.where(guess > 0, beside.where(beside > 0, written))
+
+    return [completed(by_sides), completed(by_cost), written]
+
+
+def without_dust(K: Tensor, r: Tensor, yardstick: Tensor) -> tuple[Tensor, Tensor]:
+    """K and r with zeros for those entries of the constraints and of p that are rounding error by the `yardstick`."""
+    n, size = yardstick.shape[-1], K.shape[-1]
+
+    def is_dust(rows: Tensor) -> Tensor:
+        measured = rows.abs() / yardstick.where(yardstick > 0, torch.inf)
+        return (measured < _DUST * measured.amax(-1, keepdim=True)) & (yardstick > 0)
+
+    dust = pad(is_dust(K[..., n:, :n]), (0, size - n, n, 0))
+    return K.where(~(dust | dust.mT), 0), r.where(~pad(is_dust(r[..., :n, :].mT), (0, size - n)).mT, 0)
+
+
+def has_dust(K: Tensor, n: int) -> Tensor:
+    """Whether a constraint of a scaled K has negligible entries, which leave the units in doubt; (...)."""
+    rows = K[..., n:, :n].abs()
+    return ((rows > 0) & (rows < _NEGLIGIBLE * rows.amax(-1, keepdim=True))).flatten(-2).any(-1)
+
+
 def _balance(K: Tensor, r: Tensor, n: int) -> Tensor:
     """s such that the largest entry in each row of sᵢ Kᵢⱼ sⱼ is about 1."""
     size = K.abs()
@@ -77,6 +120,11 @@ def _balance(K: Tensor, r: Tensor, n: int) -> Tensor:
     peaks = size.amax(-1, keepdim=True)
     counted = (size > _ROUNDING * torch.minimum(peaks, peaks.mT)) & ~off_diagonal
     scales = _geometric_scales(size, counted, r.abs())
+    if (misled := has_dust(scales * (size * counted) * scales.mT, n)[..., None, None]).any():
+        # Rounding error in large units has passed for entries.
+        cleaned = without_dust(K, r, yardsticks(K, r, n)[0])[0]
+        counted = torch.where(misled, (cleaned != 0) & ~off_diagonal, counted)
+        scales = _geometric_scales(size, counted, r.abs())
     scaled = scales * size * scales.mT
     visible = scaled > _NEGLIGIBLE * scaled.amax(-1, keepdim=True)
     visible = torch.where(in_hessian[:, None] & ~in_hessian, visible.mT, visible)

@@ -11,6 +11,9 @@ The steps are the predictor and corrector of Mehrotra, "On the implementation of
 A small proximal term keeps their matrix regular where rows are dependent or the minimum is not unique; it does not
 move the answer. A failure to converge proves nothing, so a program is called infeasible or unbounded only on a
 certificate, which the same iteration finds as the solution of an auxiliary program that always has one.
+
+Entries that may be rounding error leave a program's units in doubt, and the wrong units hide a violation. So such a
+program's solution is checked on the data as given, and a verdict must be reached in most of four systems of units.
 """
 
 import enum
@@ -22,7 +25,17 @@ from torch.nn.functional import pad
 
 from torchznn.core.guards import is_differentiated
 from torchznn.core.linalg import blocks, identity
-from torchznn.zeroing.problems.equilibration import FAR, Layout, equilibrate, largest
+from torchznn.zeroing.problems.equilibration import (
+    FAR,
+    Layout,
+    Units,
+    equilibrate,
+    has_dust,
+    largest,
+    without_dust,
+    yardsticks,
+)
+from torchznn.zeroing.problems.verification import violations
 
 MAX_ITERATIONS = 200
 
@@ -51,6 +64,12 @@ _DIVERGED = 1e40
 # A certificate counts if it has converged to the first, and exceeds the second.
 _CERTIFIED = 1e-10
 _SIGNIFICANT = 1e-9
+# Where the units are in doubt, a solution must have this backward error on the data as given. Other units are tried
+# unless it is also within the second of 0, and beyond the third it exists only by the rounding error in the data.
+_VERIFIED = 1e-7
+_MODEST = 1e3
+_BY_DUST = 1e10
+_SECOND_CHOICE = 1e8
 # Derivatives come from this many Newton steps, each of which doubles the order up to which they are right.
 _DIFFERENTIABLE_STEPS = 3
 # Where the inverse of Newton's matrix exceeds the first, the derivatives use the second as a proximal term.
@@ -66,7 +85,7 @@ class Outcome(enum.IntEnum):
 
 
 class System(NamedTuple):
-    """Programs in their units: K (B, N, N), r (B, N, 1), and the products μ (B, q, 1)."""
+    """Programs: K (B, N, N), r (B, N, 1), and the products μ (B, q, 1)."""
 
     K: Tensor
     r: Tensor
@@ -78,6 +97,11 @@ class System(NamedTuple):
 
     def select(self, members: Tensor) -> "System":
         return System(*(part[members] for part in self))
+
+    def in_units(self, units: Units) -> "System":
+        is_bound = (torch.arange(self.r.shape[1], device=self.r.device) >= self.free)[:, None]
+        sides = torch.where(is_bound & (self.r >= FAR), FAR, self.r / units.row)
+        return System(units.matrix(self.K), sides, self.products / (units.state * units.row)[:, :1])
 
     def with_slack(self, rows: Tensor, slack: Tensor) -> Tensor:
         return rows + pad(slack, (0, 0, self.free, 0))
@@ -268,6 +292,82 @@ def _judge(system: System, n: int, point: Point, error: Tensor, eps: float) -> T
     return outcome
 
 
+class _Answer(NamedTuple):
+    """Each program's point, the units that it is in, and its `Outcome`."""
+
+    z: Tensor
+    s: Tensor
+    state: Tensor
+    row: Tensor
+    outcome: Tensor
+
+    @property
+    def units(self) -> Units:
+        return Units(self.state, self.row)
+
+    def select(self, members: Tensor) -> "_Answer":
+        return _Answer(*(part[members] for part in self))
+
+    def replaced(self, members: Tensor, others: "_Answer") -> "_Answer":
+        return _Answer(*(part.index_copy(0, members, new) for part, new in zip(self, others, strict=True)))
+
+
+def _attempt(given: System, units: Units, n: int, eps: float) -> _Answer:
+    system = given.in_units(units)
+    point, error = _iterate(system, n, eps)
+    return _Answer(*point, *units, _judge(system, n, point, error, eps))
+
+
+def _confirmed(given: System, first: _Answer, layout: Layout, eps: float) -> _Answer:
+    """The answers to programs whose units are in doubt, checked on the `given` data and sought in other units too."""
+    n = layout.unknowns
+    cleaned = [System(*without_dust(given.K, given.r, each), given.products) for each in yardsticks(*given[:2], n)]
+    others = [equilibrate(system.K, system.r, layout) for system in cleaned]
+    least_units, usual_units, _ = torch.stack([units.state for units in others]).sort(0).values
+    allowed = max(_VERIFIED, 10 * _acceptable(eps))
+
+    def is_feasible(answer: _Answer, members: Tensor) -> Tensor:
+        """Whether x, without the multipliers, meets the constraints; that refutes any certificate."""
+        x = pad((answer.state * answer.z)[:, :n], (0, 0, 0, answer.z.shape[1] - n))
+        K, r, products = given.select(members)
+        found = violations(K, r, 0 * products, x, usual_units[members], usual_units[members])
+        return largest(found[:, n:]).flatten() <= allowed
+
+    def extent(answer: _Answer, members: Tensor) -> Tensor:
+        """The size of x in the usual units, or infinity unless it is a solution."""
+        z, least, usual = answer.state * answer.z, least_units[members], usual_units[members]
+
+        def holds(least: Tensor) -> Tensor:
+            error = largest(violations(*given.select(members), z, least, usual)).flatten()
+            return (answer.outcome == Outcome.SOLVED) & (error <= allowed)
+
+        size = largest(z[:, :n] / usual[:, :n]).flatten()
+        # Rounding error in p can ask a multiplier that is 0 for more digits than there are. A solution that holds
+        # only with the multipliers' usual units is taken if no other is found.
+        second_choice = holds(torch.cat([least[:, :n], usual[:, n:]], 1))
+        return size.where(holds(least), (size + _SECOND_CHOICE).where(second_choice, torch.inf))
+
+    members = torch.arange(len(first.z), device=first.z.device)
+    best, least, feasible = first, extent(first, members), is_feasible(first, members)
+    verdicts = first.outcome.repeat(1 + len(others), 1)
+    for index, (system, units) in enumerate(zip(cleaned, others, strict=True), 1):
+        if not len(members := (least > _MODEST).nonzero()[:, 0]):
+            break
+        answer = _attempt(system.select(members), Units(*(part[members] for part in units)), n, eps)
+        verdicts[index, members] = answer.outcome
+        feasible[members] |= is_feasible(answer, members)
+        found = extent(answer, members)
+        better = (found < least[members]).nonzero()[:, 0]
+        best = best.replaced(members[better], answer.select(better))
+        least[members[better]] = found[better]
+
+    outcome = torch.where(least.isfinite(), Outcome.SOLVED, Outcome.OUT_OF_BUDGET)
+    for verdict, unrefuted in (Outcome.UNBOUNDED, True), (Outcome.INFEASIBLE, ~feasible):
+        agreed = 2 * (verdicts == verdict).sum(0) > len(verdicts)
+        outcome = torch.where(agreed & unrefuted & (least > _BY_DUST), verdict, outcome)
+    return best._replace(outcome=outcome)
+
+
 def _with_derivatives(system: System, n: int, point: Point) -> Tensor:
     """z with the derivatives of the implicit function, from Newton steps whose values are zero."""
     fixed = System(*(part.detach() for part in system))
@@ -299,17 +399,19 @@ def solve_programs(K: Tensor, r: Tensor, layout: Layout, products: Tensor | None
     n, dtype = layout.unknowns, K.dtype
     eps = torch.finfo(dtype).eps
     K, r = K.double(), r.double()
-    units = equilibrate(K.detach(), r.detach(), layout)
-    cost = (units.state * units.row)[..., :1, :]
     products = r.new_zeros(layout.inequalities, 1) if products is None else products.double()
-    is_bound = (torch.arange(r.shape[-2], device=r.device) >= layout.free)[:, None]
-    sides = torch.where(is_bound & (r >= FAR), FAR, r / units.row)
-    parts = units.matrix(K), sides, products / cost
-    batch = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
-    system = System(*(part.expand(*batch, -1, -1).reshape(batch.numel(), *part.shape[-2:]) for part in parts))
+    units = equilibrate(K.detach(), r.detach(), layout)
+    batch = torch.broadcast_shapes(*(part.shape[:-2] for part in (K, r, products)))
 
-    fixed = System(*(part.detach() for part in system))
-    point, error = _iterate(fixed, n, eps)
-    outcome = _judge(fixed, n, point, error, eps)
-    z = _with_derivatives(system, n, point) if any(map(is_differentiated, system)) else point.z
-    return (units.state * z.reshape(*batch, -1, 1)).to(dtype), outcome.reshape(batch)
+    def flat(part: Tensor) -> Tensor:
+        return part.expand(*batch, -1, -1).reshape(batch.numel(), *part.shape[-2:])
+
+    given = System(*map(flat, (K, r, products)))
+    fixed = System(*(part.detach() for part in given))
+    answer = _attempt(fixed, Units(*map(flat, units)), n, eps)
+    if len(dusty := has_dust(units.matrix(K.detach()), n).expand(batch).flatten().nonzero()[:, 0]):
+        answer = answer.replaced(dusty, _confirmed(fixed.select(dusty), answer.select(dusty), layout, eps))
+    z = answer.z
+    if any(map(is_differentiated, given)):
+        z = _with_derivatives(given.in_units(answer.units), n, Point(z, answer.s))
+    return (answer.state * z).reshape(*batch, -1, 1).to(dtype), answer.outcome.reshape(batch)

@@ -27,6 +27,8 @@ def _null_projector(matrix: Tensor, rate: Tensor | None = None) -> tuple[Tensor,
     """The projector on the null space of `matrix`, and its derivative at constant rank, given the matrix's."""
     inverse = torch.linalg.pinv(matrix, rtol=_RANK_TOLERANCE * torch.finfo(matrix.dtype).eps)
     projector = identity(matrix.shape[-1], matrix) - inverse @ matrix
+    # Rounding error left in the projector would enter the program as entries, and mislead the choice of its units.
+    projector = projector - projector.detach() * (projector.abs() < torch.finfo(matrix.dtype).eps ** 0.75)
     if rate is None:
         return projector, None
     half = inverse @ rate @ projector
