@@ -75,16 +75,10 @@ def batches(device: torch.device) -> None:
 
 def other_problems(device: torch.device) -> None:
     sylvester = peers.waves((16, 16), (16, 16), (16, 16), shift=(4, 4, 0))
-    root = peers.waves((3, 3), shift=(5,))
-    (S,) = signals(root, device)
     cases = {
         "Sylvester, 16 x 16": (
             lambda: tz.Sylvester(*signals(sylvester, device)),
             peers.jitted(peers.sylvester_field, sylvester, np.zeros((16, 16)), 10.0),
-        ),
-        "X² = S(t), 3 x 3": (
-            lambda: tz.Equation(lambda t, X: X @ X - S(t), shape=(3, 3)),
-            peers.jitted(peers.square_root_field, root, np.eye(3), 10.0),
         ),
     }
     rows = []
