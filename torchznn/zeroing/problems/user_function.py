@@ -156,7 +156,7 @@ class UserFunction:
         drift: Tensor | None = None
         if transforming() or in_forward_mode() or is_differentiated(t):
             error, jacobian, drift = self._transformed(t, members)
-        elif self.visible and t.ndim and not drifting and not torch.is_grad_enabled():
+        elif self.visible and t.ndim and not (drifting or torch.is_grad_enabled() or members.shape[1] > _FEW_ROWS):
             error, jacobian = self._batched_backward(t, members)
         elif self.visible:
             error, jacobian, drift = self._backward(t, members, drifting)

@@ -28,6 +28,8 @@ from torchznn.zeroing.routes.vector_field import NetworkFlow, NetworkFrame
 
 # About this many copies of the coefficients and the states at the nodes are alive at once.
 _COPIES = 6
+# Where only rows or only columns are coupled, one direct solve serves them all, and beats frozen modes to this size.
+_ONE_SIDED_SIZE = 80
 # Newton's method beats stepping up to the work of one member of this size.
 _MOST_NEWTON_SIZE = 20
 # An activation is about linear where its secant is within this share of its slope at a far smaller error.
@@ -167,6 +169,8 @@ class NetworkPanels:
                 return scalar_solver(panels, decay, like)
             left, right = map_frame(projectors, lambda side: panels.by_panel(side.detach()))
             return ProjectedSolver(panels, decay, left, right, like)
+        if self.operators == 1 and linear.coupled_size(like.shape) <= min(_ONE_SIDED_SIZE, max(like.shape[-2:])):
+            return None
         middle = int(abs(panels.basis.nodes - 0.5).argmin())
         modes = function.modes(map_frame(frame, lambda part: panels.by_panel(part.detach())[:, middle]))
         if not isinstance(modes, Modes):
