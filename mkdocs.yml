@@ -36,6 +36,8 @@ nav:
       - zeroing.md
       - laws.md
       - problems.md
+      - discrete.md
+      - comparing.md
       - solving.md
       - tracker.md
       - arms.md
