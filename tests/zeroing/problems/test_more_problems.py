@@ -258,3 +258,9 @@ def test_problems_without_a_solution_say_so():
         tz.Inequality([[1.0], [-1.0]], [0, -1]).solution(0.0)
     with pytest.raises(tz.SolverError, match="No minimum was found"):
         tz.Minimize(lambda t, x: -(x**2).sum(), 1).solution(0.0)
+
+
+def test_eigenvalues_that_turn_complex_are_refused():
+    problem = tz.Eigen([[0, 1], ["1 - 2*step(t - 0.25)", 0]])
+    with pytest.raises(tz.InputError, match="complex=True"):
+        tz.solve(tz.GNN(problem, 1.0), None, [0.0, 0.2, 0.4])

@@ -141,6 +141,12 @@ class Eigen(Problem):
         gap, length = error[..., :-1, :], error[..., -1:, :]
         return blocks([[c["A"].mH @ gap - gap * values.conj() + V * length], [-(V.conj() * gap).sum(-2, keepdim=True)]])
 
+    @torch.no_grad()
+    def audit(self, c: Coefficients) -> None:
+        """A real state cannot follow eigenvalues that have turned complex."""
+        if not (c["A"].is_complex() or _is_hermitian(c["A"]).all()):
+            _decomposed(c["A"], c.t)
+
     def start(self, c: Coefficients, like: Tensor) -> Tensor:
         return self.direct(c)
 
