@@ -134,3 +134,18 @@ def test_a_fresh_relu_network_takes_no_more_steps_for_its_gradient():
     torch.nn.init.zeros_(net[0].bias)
     field = lambda t, y: net(torch.cat([y, t.expand(len(y), 1).to(y)], 1))  # noqa: E731
     assert tz.solve(field, torch.randn(64, 2), 2 * T).stats["steps"] < 100
+
+
+def test_the_gradient_by_an_input_that_is_zero_at_a_nominal_value():
+    q = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    end = tz.solve(lambda t, y: (q - 1) * torch.sin(20 * t) + 0 * y, [0.0], [0.0, 5.0]).y[-1, 0]
+    assert torch.autograd.grad(end, q)[0].item() == pytest.approx((1 - math.cos(100)) / 20, abs=1e-6)
+
+
+@pytest.mark.parametrize("field", [lambda q, t, y: -q * y.clamp(max=1), lambda q, t, y: q * torch.relu(t - q) + 0 * y])
+def test_a_second_derivative_through_a_kink_is_refused(field):
+    q = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    end = tz.solve(lambda t, y: field(q, t, y), [2.0], [0.0, 2.0]).y[-1, 0]
+    (slope,) = torch.autograd.grad(end, q, create_graph=True)
+    with pytest.raises(tz.InputError, match="kink"):
+        torch.autograd.grad(slope, q)

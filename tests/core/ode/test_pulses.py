@@ -74,3 +74,11 @@ def test_a_pulse_that_acts_only_on_states_far_from_the_start(form, method):
     pulse = forms(7.0001, 1e-3)[form]
     field = lambda t, y: torch.stack([1 + 0 * y[0], 1e3 * pulse(t) * torch.relu(y[0] - 5)])  # noqa: E731
     assert tz.solve(field, [0.0, 0.0], T, method=method, rtol=1e-6).y[-1, 1].item() == pytest.approx(2.0001, abs=1e-3)
+
+
+def test_a_tiny_pulse_that_acts_only_on_later_states():
+    def field(t, y):
+        pulse = 100.0 * ((t >= 6.995) & (t < 7.005))
+        return torch.stack([1e-12 * torch.relu(y[1] - 5) * pulse, torch.ones_like(y[1])])
+
+    assert tz.solve(field, [0.0, 0.0], torch.arange(11.0)).y[-1, 0].item() == pytest.approx(2e-12, rel=1e-4, abs=0)

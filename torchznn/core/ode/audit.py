@@ -79,6 +79,9 @@ class PulseAudit:
         for coefficient in coefficients.flip(0)[1:]:
             y, change = y * x + coefficient[owner], change * x + y
         scale = settings.atol * (1.0 if flow.units is None else flow.units) + settings.rtol * flow.peak
+        if not settings.atol_given:
+            # An entry that has never left zero has no units yet, so any rate of it counts.
+            scale = scale.where(flow.peak > 0, 0)
         rates = at_many(self.field.as_settled, t, y, self.batched)
         excess = (rates * dt - change).abs() / _MISSED - scale
         if flow.frozen is not None:
@@ -111,6 +114,11 @@ class SwitchAudit:
 
     def _rate(self, time: float, y: Tensor) -> Tensor:
         return self.flow.rate(torch.full((), time, dtype=torch.float64, device=y.device), y)
+
+    def has_kinks(self) -> bool:
+        """Whether the field takes a kink, such as relu or clamp, on a differentiated tensor."""
+        points = [*self._path[1 :: max(len(self._path) // 2, 1)], *self._path[-1:]]
+        return any(switches_in(functools.partial(self._rate, *point), kinks=True) for point in points)
 
     def movers(self) -> list[Tensor]:
         """The operands of each switch that flips within a step in which the field jumps."""

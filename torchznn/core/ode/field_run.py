@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchznn.core.errors import SolverError
-from torchznn.core.guards import is_differentiated
+from torchznn.core.guards import first_order_only, is_differentiated
 from torchznn.core.modes import may_differentiate
 from torchznn.core.ode.adaptive import STIFF_METHOD, integrate
 from torchznn.core.ode.audit import PulseAudit, SwitchAudit
@@ -25,6 +25,7 @@ _MOST_REPEATS = 6
 _MORE_STEPS = 1.2
 # That run gives the steps for a gradient, which is its distance from rest, so it is this much tighter.
 _TIGHTER = 1e-2
+_SMOOTH_THE_KINK = "For a second one, smooth the kink, as softplus smooths relu."
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class _Problem:
         except SolverError as raised:
             states, stats, error = raised.partial, {"method": self.settings.method}, raised
         switches.follow(self.t[: len(states)], states)
+        if switches.has_kinks():
+            # Autograd does not see that a kink moves, which only the second derivative feels.
+            states = first_order_only(states, "A run through a kink, such as relu, abs or clamp,", _SMOOTH_THE_KINK)
         return Run(flow, states, stats, failures, error, pulses.missed(), switches.movers())
 
 

@@ -18,8 +18,6 @@ from torchznn.core.tensors import irregular_like
 
 # A response is resolved to this share of its range; steps between the nodes then integrate it far more closely.
 _TOLERANCE = 1e-4
-# So many entries of a tensor tell whether it is still as it was filled.
-_ENTRIES = 4096
 # The two sides of a jump are read this many finest widths from it.
 _BESIDE = 8
 _KINK_SAMPLES = 65
@@ -51,25 +49,20 @@ def _movers(trace: Trace, before: np.ndarray, after: np.ndarray, kinks: bool) ->
 
 
 def response_trace(trace: Trace, start: float, stop: float) -> Trace | None:
-    """The trace's derivative by its parameters, if that may have features which the trace itself does not show.
+    """The trace's derivative by its parameters, which may have features that the trace itself does not show.
 
-    With p = 0, p·sin(50t) is flat; with equal entries in u, u[floor(t)] does not jump. Their gradients do.
+    With p = 1, (p − 1)·sin(50t) is flat; with equal entries in u, u[floor(t)] does not jump. Their gradients do.
     """
     leaves: list[Tensor] = []
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
         sample = trace.values(torch.full((1,), (start + stop) / 2, dtype=torch.float64, device=trace.device))
         if in_forward_mode() and forward_ad.unpack_dual(sample).tangent is not None:
             return dataclasses.replace(trace, values=functools.partial(_tangent, trace), tolerance=_TOLERANCE)
-        leaves = [leaf for leaf in leaves_of([sample]) if _hides(leaf)]
+        leaves = list(leaves_of([sample]))
     # The response of a ReLU network jumps at each kink, but only for the one state at which it is surveyed.
     if not leaves or kink_movers(trace, start, stop):
         return None
     return dataclasses.replace(trace, values=functools.partial(_response, trace, leaves), tolerance=_TOLERANCE)
-
-
-def _hides(leaf: Tensor) -> bool:
-    entries = leaf.detach().flatten()[:_ENTRIES].abs().sort().values
-    return bool((entries.diff(prepend=entries.new_zeros(1)) == 0).any())
 
 
 def _tangent(trace: Trace, t: Tensor) -> Tensor:
