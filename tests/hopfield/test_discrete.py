@@ -240,3 +240,8 @@ def test_no_stray_device(device):
         assert net.certify(t0=1)
         assert net.attractors(at=1).basin_sizes.sum() == 8
         assert tz.DiscreteHopfield(-x[:3]).certify("serial").verdict != "unknown"
+
+
+def test_a_stage_begins_on_time_on_any_device(device):
+    weights = tz.Increments([[0.0]], [[[1.0]], [[1.0]]], every=49).to(device)
+    assert weights([48.0, 49.0, 97.0, 98.0]).flatten().tolist() == [0, 1, 1, 2]

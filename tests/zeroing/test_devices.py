@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -21,6 +22,7 @@ CASES = {
     "black box": lambda: (tz.ZNN(tz.Inverse(lambda t: [[2 + math.sin(t)]])), "dopri8"),
     "program": lambda: (tz.ZNN(configured("quadratic")), "auto"),
     "equation": lambda: (tz.ZNN(tz.Equation(lambda t, x: x**3 - 2 - t, 2)), "auto"),
+    "NumPy equation": lambda: (tz.ZNN(tz.Equation(lambda t, x: np.asarray(x) ** 3 - 2 - math.sin(t), 2)), "auto"),
     "closed form": lambda: (tz.IMRNN(tz.Pseudoinverse([[1.0], [2.0]])), "auto"),
     "stiff": lambda: (tz.GNN(configured("damped"), 1e5), "radau"),
 }

@@ -62,7 +62,10 @@ class Staged(Signal):
         raise TypeError(f"{type(self).__name__} must define stage(index).")
 
     def values(self, t: Tensor) -> Tensor:
-        indices, where = (t / self.every).floor().clamp(0, self.stages).long().unique(return_inverse=True)
+        # CUDA divides by a plain number through its reciprocal, which makes 49 / 49 less than 1.
+        indices, where = (
+            (t / torch.full_like(t, self.every)).floor().clamp(0, self.stages).long().unique(return_inverse=True)
+        )
         return torch.stack([self.stage(index) for index in indices.tolist()])[where]
 
     def jet(self, t: Tensor) -> tuple[Tensor, Tensor]:

@@ -125,6 +125,11 @@ class UserFunction:
         """Where math raises, torch gives NaN, on which a solver tries a shorter step."""
         try:
             return self._call(t, y)
+        except TypeError:
+            # NumPy takes a tensor on the host, as it was probed with, and none on a device.
+            if y.is_cpu:
+                raise
+            return self._call_or_nan(t.cpu(), y.cpu()).to(y.device)
         except (ValueError, ArithmeticError) as error:
             if isinstance(error, TorchZNNError):
                 raise
