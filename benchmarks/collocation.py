@@ -16,7 +16,7 @@ from benchmarks import collocation_peers as peers
 from benchmarks import zeroing_peers
 from benchmarks.common import report, setup
 from benchmarks.zeroing import equation_parts, ours, race, signals
-from benchmarks.zeroing_peers import ATOL, RTOL, TIMES, waves
+from benchmarks.zeroing_peers import ATOL, RTOL, TIMES, compiled, under_diffrax, waves
 
 #: Sizes (m, n, k, h), with the rank of A.
 SIZES = {(7, 5, 3, 4): 3, (32, 24, 16, 24): 18, (96, 72, 48, 72): 54}
@@ -37,7 +37,7 @@ def against(case: str, run: Run, rivals: dict[str, Run]) -> list[Any]:
 def diffrax_runs(
     field: Any, solvers: tuple[str, ...], *arguments: Any, change: Any = lambda run: run
 ) -> dict[str, Run]:
-    return {name: peers.compiled(change(peers.under_diffrax(field, name)), *arguments) for name in solvers}
+    return {name: compiled(change(under_diffrax(field, name)), *arguments) for name in solvers}
 
 
 def deficient_problem(size: tuple[int, ...], device: torch.device) -> tuple[tz.MatrixEquation, list[np.ndarray]]:

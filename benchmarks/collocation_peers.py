@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,33 +73,6 @@ def dznn_field(t: Any, state: Any, parts: Any, gain: Any) -> Any:
 def gnn_field(t: Any, Y: Any, parts: Any, gain: Any) -> Any:
     A, B, C = jets(parts, t, jnp)[:3]
     return -gain * A.T @ (A @ Y @ C - B) @ C.T
-
-
-def under_diffrax(field: Callable[..., Any], solver: str) -> Callable[..., Any]:
-    """(parts, start, gain) ↦ the unknown at the benchmark's times."""
-
-    def run(parts: Any, start: Any, gain: Any) -> Any:
-        states = diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, state, arguments: field(t, state, *arguments)),
-            getattr(diffrax, solver)(),
-            TIMES[0],
-            TIMES[-1],
-            None,
-            start,
-            args=(parts, gain),
-            saveat=diffrax.SaveAt(ts=TIMES),
-            stepsize_controller=diffrax.PIDController(rtol=RTOL, atol=ATOL),
-            max_steps=100_000,
-        ).ys
-        return states[0] if isinstance(states, tuple) else states
-
-    return run
-
-
-def compiled(run: Callable[..., Any], *arguments: Any) -> Callable[[], np.ndarray]:
-    """The first call compiles it."""
-    jitted, placed = jax.jit(run), jax.device_put(arguments)
-    return lambda: np.asarray(jitted(*placed))
 
 
 def by_scipy(field: Callable[[float, np.ndarray], np.ndarray], start: np.ndarray, method: str) -> np.ndarray:

@@ -66,18 +66,14 @@ def gznn_mass_matrix(parts: Any, gain: float) -> np.ndarray:
     )
 
 
-def jitted(field: Callable[..., Any], parts: Any, start: np.ndarray, gain: float) -> Callable[[], np.ndarray]:
-    """field(t, Y, parts, gain) under diffrax's Tsit5. The first call compiles it."""
+def under_diffrax(field: Callable[..., Any], solver: str) -> Callable[..., Any]:
+    """(parts, start, gain) ↦ the unknown at the benchmark's times, for field(t, state, parts, gain)."""
     import diffrax
-    import jax
 
-    jax.config.update("jax_enable_x64", True)
-
-    @jax.jit
     def run(parts: Any, start: Any, gain: Any) -> Any:
-        return diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, Y, args: field(t, Y, *args)),
-            diffrax.Tsit5(),
+        states = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, state, arguments: field(t, state, *arguments)),
+            getattr(diffrax, solver)(),
             TIMES[0],
             TIMES[-1],
             None,
@@ -87,9 +83,23 @@ def jitted(field: Callable[..., Any], parts: Any, start: np.ndarray, gain: float
             stepsize_controller=diffrax.PIDController(rtol=RTOL, atol=ATOL),
             max_steps=100_000,
         ).ys
+        return states[0] if isinstance(states, tuple) else states
 
-    arguments = jax.device_put(([tuple(part) for part in parts], start, gain))
-    return lambda: np.asarray(run(*arguments))
+    return run
+
+
+def compiled(run: Callable[..., Any], *arguments: Any) -> Callable[[], np.ndarray]:
+    """The first call compiles it."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    fast, placed = jax.jit(run), jax.device_put(arguments)
+    return lambda: np.asarray(fast(*placed))
+
+
+def jitted(field: Callable[..., Any], parts: Any, start: np.ndarray, gain: float) -> Callable[[], np.ndarray]:
+    """The field under diffrax's Tsit5."""
+    return compiled(under_diffrax(field, "Tsit5"), [tuple(part) for part in parts], start, gain)
 
 
 def gznn_field(t: Any, Y: Any, parts: Any, gain: Any) -> Any:

@@ -171,14 +171,12 @@ class Weighted(ErrorFunction):
 
     def projectors(self, c: Coefficients) -> Sides:
         """A†A and CC†."""
-        if "projectors" not in c.products:
-            A, C = c["A"], c["C"]
-            keeps_rows = A.shape[-2] >= A.shape[-1] and c.factor("A").full
-            keeps_columns = C is None or (C.shape[-2] <= C.shape[-1] and c.factor("C").full)
-            c.products["projectors"] = Sides(
-                None if keeps_rows else c.pinv("A") @ A, None if keeps_columns else C @ c.pinv("C")
-            )
-        return c.products["projectors"]
+        A, C = c["A"], c["C"]
+        keeps_rows = A.shape[-2] >= A.shape[-1] and c.factor("A").full
+        keeps_columns = C is None or (C.shape[-2] <= C.shape[-1] and c.factor("C").full)
+        left = None if keeps_rows else c.factor("A").row_projector
+        right = None if keeps_columns else c.factor("C").column_projector
+        return Sides(left, right)
 
     def linear_part(self, c: Coefficients, frame: Any, states: States, rates: States, gain: Tensor) -> LinearMap:
         matrices, pinv, drift = frame.matrices, frame.pinv, frame.drift

@@ -171,9 +171,7 @@ class Route(ABC):
             c = self.coefficients(pole - (pole - segment.start) * _NEAR_A_POLE)
             for far, near in (to_numpy(frobenius(value)) for value in c.values.values() if len(value) > 1):
                 times = np.where(near > _POLE_RISE * far, pole, times)
-        return (
-            [Stop(times, "a coefficient has a pole there.")] if self.settings.poles and np.isfinite(times).any() else []
-        )
+        return [Stop(times, "a coefficient has a pole there.")] if np.isfinite(times).any() else []
 
     def report(self, stop: Stop, members: Any, margin: float, segment: Segment) -> None:
         """Enter the failure of those `members` that have to stop. The last share `margin` of their way is not kept."""
